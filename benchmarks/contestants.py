@@ -4,6 +4,7 @@ import importlib
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 from unittest.mock import patch
@@ -47,7 +48,7 @@ def our_args(work: Workload, **changes: Any) -> Any:
     )
     own = by_script[work.script]
     common = dict(env_id=work.env_id, hidden_sizes=work.hidden, total_timesteps=FOREVER)
-    return importlib.import_module(work.script).Args(**common | own | {"device": "cpu"} | changes)
+    return importlib.import_module(work.script).Args(device=work.device, **common | own | changes)
 
 
 def ours(work: Workload, env: Stopwatch, compile: bool = False) -> None:
@@ -67,7 +68,8 @@ def baselines_model(library: Any, work: Workload, env: Stopwatch, hidden: tuple[
     """Stable-Baselines3 and SBX share an interface."""
     from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
-    common = dict(batch_size=work.batch, policy_kwargs={"net_arch": list(hidden)}, device="cpu")
+    network = {"net_arch": list(hidden)}
+    common = dict(batch_size=work.batch, policy_kwargs=network, device=work.device)
     if work.script == "ppo_continuous":
         normalized = VecNormalize(DummyVecEnv([lambda: env]))
         return library.PPO("MlpPolicy", normalized, n_steps=ROLLOUT, n_epochs=EPOCHS, **common)
@@ -131,7 +133,7 @@ def tianshou(work: Workload, env: Stopwatch) -> None:
         optim=AdamOptimizerFactory(lr=args.learning_rate),
         n_step_return_horizon=args.n_step,
         target_update_freq=TARGET_PERIOD // args.train_frequency,
-    )
+    ).to(work.device)
     env.count_updates = lambda: adam_steps(algorithm.optim._optim)
     buffer = PrioritizedVectorReplayBuffer(BUFFER, 1, alpha=0.5, beta=0.4)
     collector = Collector(algorithm, DummyVectorEnv([lambda: env]), buffer)
@@ -196,6 +198,6 @@ CONTESTANTS: dict[str, Callable[[Workload, Stopwatch], None]] = {
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    workload = WORKLOADS[sys.argv[1]]
+    workload = replace(WORKLOADS[sys.argv[1]], device=sys.argv[3])
     with suppress(Finished):
         CONTESTANTS[sys.argv[2]](workload, Stopwatch(workload))

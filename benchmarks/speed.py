@@ -14,8 +14,9 @@ from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 from statistics import median
-from typing import Any
+from typing import Any, Literal
 
+import torch
 import tyro
 from tqdm import tqdm
 
@@ -69,12 +70,14 @@ class Program:
         self.process.communicate()
 
 
-def race(folder: str, workload: str, turns: int) -> list[list[str]]:
+def race(folder: str, workload: str, turns: int, device: str) -> list[list[str]]:
     """The libraries take short turns, so that a drift in the machine's speed meets them all."""
     work = WORKLOADS[workload]
     programs, warm_ups = {}, {}
-    for name in ("plain", "compiled", *work.peers, "floor"):
-        programs[name] = Program(folder, "contestants.py", workload, name)
+    # The bench extra's JAX has no CUDA, and the floor is a CPU's.
+    others = (*work.peers, "floor") if device == "cpu" else work.peers[:1]
+    for name in ("plain", "compiled", *others):
+        programs[name] = Program(folder, "contestants.py", workload, name, device)
         warm_ups[name] = programs[name].read()
     played: dict[str, list[dict[str, Any]]] = {name: [] for name in programs}
     order = list(programs)
@@ -86,7 +89,7 @@ def race(folder: str, workload: str, turns: int) -> list[list[str]]:
         order.reverse()
     for program in programs.values():
         program.close()
-    with closing(Program(folder, "contestants.py", workload, "compiled")) as again:
+    with closing(Program(folder, "contestants.py", workload, "compiled", device)) as again:
         cached = again.read()["seconds"]
 
     rows = []
@@ -110,21 +113,27 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
 
 
 def main(
-    workloads: tuple[str, ...] = tuple(WORKLOADS), turns: int = 15, scale: bool = True
+    workloads: tuple[str, ...] = tuple(WORKLOADS),
+    turns: int = 15,
+    scale: bool = True,
+    device: Literal["cpu", "cuda"] = "cpu",
 ) -> None:
     """Time the scripts beside their peers, on one core of an otherwise idle machine.
 
     Args:
         workloads: which ones to time
         turns: timed stretches of each library
-        scale: also measure how speed and memory scale
+        scale: also measure how speed and memory scale, always on the CPU
+        device: where every library keeps its networks
     """
     if turns < 1 or set(workloads) - set(WORKLOADS):
         sys.exit(f"Give --turns of 1 or more, and --workloads among {', '.join(WORKLOADS)}.")
+    if device == "cuda" and not torch.cuda.is_available():
+        sys.exit("--device cuda needs a GPU, and a build of torch for it.")
     cores = os.sched_getaffinity(0)
     with tempfile.TemporaryDirectory() as folder:
         os.sched_setaffinity(0, {max(cores)})  # JAX has no setting for its thread count
-        if rows := [row for name in workloads for row in race(folder, name, turns)]:
+        if rows := [row for name in workloads for row in race(folder, name, turns, device)]:
             header = ["Work", "Library", "Timesteps/s", "Ratio (range)", "Start-up, s"]
             print_table([*header, "Warm-up, s", "Peak MB"], rows)
         os.sched_setaffinity(0, cores)

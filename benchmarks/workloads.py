@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import gymnasium as gym
+import torch
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,7 @@ class Workload:
     turn: int  # timesteps that a library runs before the next has its turn
     updates_per_timestep: float
     peers: tuple[str, ...]  # ratios are against the first
+    device: str = "cpu"
 
 
 LEARNING_STARTS, BUFFER, TARGET_PERIOD = 500, 100_000, 500
@@ -61,6 +63,8 @@ class Stopwatch(gym.Wrapper):
 
     def end_turn(self) -> None:
         updates = int(self.count_updates())  # first, as this waits for work that JAX has queued
+        if self.work.device == "cuda":
+            torch.cuda.synchronize()
         turn = {
             "seconds": time.time() - self.started,
             "updates": updates - self.updates,
