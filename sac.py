@@ -873,6 +873,9 @@ def compiled(learn: Callable, device: torch.device) -> Callable:
     torch._dynamo.config.trace_autograd_ops = True
     torch._dynamo.reset_code(learn.__code__)  # or a sweep would hit the limit on recompiling
     if device.type != "cuda":
+        # torch's cache ignores the vector width, and an AVX-512 kernel miscomputes on AVX2.
+        config, vectors = torch.compiler.config, torch.backends.cpu.get_cpu_capability()
+        config.cache_key_tag = config.cache_key_tag.removesuffix(vectors) + vectors
         # Calling the kernels from C++, not Python, saves over a third on small networks.
         return torch.compile(learn, fullgraph=True, dynamic=False, options={"cpp_wrapper": True})
     graph = torch.compile(learn, fullgraph=True, dynamic=False, mode="reduce-overhead")

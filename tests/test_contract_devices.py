@@ -7,11 +7,14 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from harness import weights
+import dqn
+from harness import ROOT, finish, flags, settings, start, weights
 
 CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+COMPILER = pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
 DEVICES = ["cpu", pytest.param("cuda", marks=CUDA)]
 PROBE = {"observations": "random", "lengths": [5], "pays_for_action": True}
+close = partial(torch.testing.assert_close, rtol=1e-3, atol=1e-5)
 
 
 def last_batch(script, train, device):
@@ -22,10 +25,9 @@ def last_batch(script, train, device):
     return learn.call_args.args[1:]
 
 
-@pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
+@COMPILER
 @pytest.mark.parametrize("device", DEVICES)
 def test_compiled_and_plain_updates_agree(script, train, device):
-    close = partial(torch.testing.assert_close, rtol=1e-3, atol=1e-5)
     graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
     # Whole runs first, so that schedules and fresh noise must reach the compiled code.
     runs = [train(PROBE, device=device, compile=compile) for compile in (True, False)]
@@ -37,6 +39,24 @@ def test_compiled_and_plain_updates_agree(script, train, device):
         close(*(run.agent.step(*batch) for run in runs))
 
     close(*(weights(train(resume=run.dir, total_timesteps=72).dir) for run in runs))
+
+
+@COMPILER
+@pytest.mark.skipif(
+    not torch.backends.cpu.get_cpu_capability().startswith("AVX"), reason="needs x86 vectors"
+)
+def test_compile_cache_from_another_processor_is_not_trusted(tmp_path, monkeypatch):
+    """One script is enough, as all four share the text of `compiled`."""
+
+    def trained(name):
+        values = settings(dqn, PROBE, compile=True, run_dir=tmp_path / name)
+        finish(start(ROOT / "dqn.py", *flags(values), cwd=ROOT / "tests"))
+        return weights(tmp_path / name)
+
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "cache"))
+    with_vectors = trained("with vectors")
+    monkeypatch.setenv("ATEN_CPU_CAPABILITY", "default")
+    close(trained("without"), with_vectors)
 
 
 @CUDA
