@@ -1173,6 +1173,9 @@ def compile_learn(agent: Any) -> None:
 # ---- Saved files ---------------------------------------------------------------------------------
 
 FORMAT = 3  # of policy.pt and checkpoint.pt
+# How a run behaved that was saved before these settings existed.
+EARLIER: dict[str, Any] = dict(frame_stack=1, convolutions="none", pad_images=False, norm_obs=False)
+EARLIER |= dict(norm_reward=False, layer_norm=False, mean_reward=10.0)
 
 
 def parts_of(held: Any, name: str = "") -> dict[str, Any]:
@@ -1268,17 +1271,13 @@ def load_file(folder: Any, name: str) -> dict[str, Any]:
         raise RunError(f"{path} is missing or damaged. Give the folder of a run.") from error
     if algorithm != ALGORITHM or version > FORMAT:
         raise RunError(f"{path} is in format {version}: open it with its own {algorithm}.py.")
+    saved["args"] = EARLIER | saved["args"]
     return migrate(saved) if version < FORMAT else saved
 
 
 def migrate(saved: dict[str, Any]) -> dict[str, Any]:
-    """A file of format 1 or 2, with the behaviour that it had."""
+    """A file of format 1 or 2, as one of today's."""
     settings, parts = saved["args"], saved["parts"]
-    earlier: dict[str, Any] = dict(frame_stack=1, convolutions="none", pad_images=False)
-    earlier |= dict(norm_obs=False, norm_reward=False)
-    earlier |= dict(layer_norm=False)
-    earlier |= dict(mean_reward=10.0)
-    settings |= earlier | settings  # as it behaved before these settings existed
     if saved["spaces"][0][0] in ("Dict", "Tuple"):  # their images were flattened
         settings["convolutions"] = "none"
     for name in [name for name, part in parts.items() if {"count", "0"} <= part.keys()]:

@@ -24,7 +24,9 @@ From the paper to the code:
 Differences from the paper, and why:
 
 - A time limit is no ending: the transition keeps its discount and its true next observation.
-- The first actions are uniformly random, so that learning starts from varied data.
+- The first actions are uniformly random, so that learning starts from varied data. Each is held for
+  about 20 timesteps: independent ones cancel out, and never reach MountainCar's goal. Eberhard et
+  al. 2023 show the same of correlated noise in the policy, which stays independent here.
 - Learning rates are 1e-3, not 3e-4, and τ is 0.02, not 0.005, for quicker progress on short
   budgets. Neither has been tuned on long ones.
 - Observations are normalised, and rewards rescaled if they are tiny or huge, so that a task may be
@@ -79,6 +81,7 @@ class Args:
     buffer_size: Count = 1_000_000  # transitions kept for replay
     batch_size: Count = 256  # transitions in an update
     learning_starts: Whole = 2_000  # timesteps of random actions before the first update
+    warm_up_hold: Share = 0.95  # the chance that a random action's dimension stays as it was
     updates_per_timestep: Positive = 1.0  # may be a fraction: 0.25 is one update in 4 timesteps
     gamma: Share = 0.99  # discount for each timestep (γ)
     tau: Share = 0.02  # how far the target critics move toward the critics in an update (τ)
@@ -148,6 +151,11 @@ def squashed_sample(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Tenso
     # log(1 - tanh(u)²), in a form that stays finite where tanh(u) rounds to ±1
     log_slope = 2 * (math.log(2) - u - nn.functional.softplus(-2 * u))
     return u.tanh(), (log_gaussian - log_slope).sum(-1)
+
+
+def wander(actions: Tensor, hold: Tensor) -> Tensor:  # [N, A], [N, 1] -> [N, A]
+    """Uniform on [-1, 1], but correlated in time: a dimension stays with the chance `hold`."""
+    return actions.where(torch.rand_like(actions) < hold, 2 * torch.rand_like(actions) - 1)
 
 
 def soft_target(
@@ -452,11 +460,12 @@ def train(args: Args, on_evaluation: Any = None, make_env: Any = None) -> dict[s
         agent = Agent(args, envs.layout, envs.action_map)
         replay = Replay(args, envs.layout, envs.action_map.size)
         run = Run(args, envs, agent, replay)  # which resumes, if asked to
+        actions = torch.zeros(envs.vector.num_envs, envs.action_map.size, device=agent.device)
         with run.guarded(on_evaluation):
             while (before := envs.timesteps) < args.total_timesteps:
                 observations = envs.observe()  # after resetting wherever an episode has ended
                 if before < args.learning_starts:
-                    actions = 2 * torch.rand(len(observations), envs.action_map.size) - 1
+                    actions = wander(actions, hold=args.warm_up_hold * ~envs.starts)
                 else:
                     actions = agent.act(observations)
                 transitions = envs.step(actions)  # one from each environment that took a step
@@ -1138,6 +1147,10 @@ def compile_learn(agent: Any) -> None:
 # ---- Saved files ---------------------------------------------------------------------------------
 
 FORMAT = 3  # of policy.pt and checkpoint.pt
+# How a run behaved that was saved before these settings existed.
+EARLIER: dict[str, Any] = dict(frame_stack=1, convolutions="none", pad_images=False, norm_obs=False)
+EARLIER |= dict(norm_reward=False, warm_up_hold=0.0, crossq=False, adam_beta1=0.9)
+EARLIER |= dict(entropy_per_dimension=-1.0, anneal_lr=False)
 
 
 def parts_of(held: Any, name: str = "") -> dict[str, Any]:
@@ -1233,16 +1246,13 @@ def load_file(folder: Any, name: str) -> dict[str, Any]:
         raise RunError(f"{path} is missing or damaged. Give the folder of a run.") from error
     if algorithm != ALGORITHM or version > FORMAT:
         raise RunError(f"{path} is in format {version}: open it with its own {algorithm}.py.")
+    saved["args"] = EARLIER | saved["args"]
     return migrate(saved) if version < FORMAT else saved
 
 
 def migrate(saved: dict[str, Any]) -> dict[str, Any]:
-    """A file of format 1 or 2, with the behaviour that it had."""
+    """A file of format 1 or 2, as one of today's."""
     settings, parts = saved["args"], saved["parts"]
-    earlier: dict[str, Any] = dict(frame_stack=1, convolutions="none", pad_images=False)
-    earlier |= dict(norm_obs=False, norm_reward=False)
-    earlier |= dict(crossq=False, adam_beta1=0.9, entropy_per_dimension=-1.0, anneal_lr=False)
-    settings |= earlier | settings  # as it behaved before these settings existed
     if saved["spaces"][0][0] in ("Dict", "Tuple"):  # their images were flattened
         settings["convolutions"] = "none"
     for name in [name for name, part in parts.items() if {"count", "0"} <= part.keys()]:

@@ -47,11 +47,34 @@ def test_log_probability_matches_torch():
 
 
 def test_warm_up_and_policy_actions_are_stored_in_the_same_units(train):
-    run = train({"actions": "uneven"}, learning_starts=24)
+    run = train({"actions": "uneven"}, learning_starts=24, warm_up_hold=0)
     actions = stored(run)[1]
     np.testing.assert_allclose(probes.opened[0].seen, actions * [2.5, 0.1] + [2.5, 0], atol=1e-6)
     assert -1 <= actions[:24].min() < -0.7 and 0.7 < actions[:24].max() <= 1
     assert run.envs.action_map.to_env(np.zeros(2)).tolist() == [2.5, 0]
+
+
+def test_warm_up_actions_are_uniform_and_held_within_an_episode(train):
+    probe, steps = {"actions": "uneven", "lengths": [50]}, 4_000
+    actions = stored(train(probe, learning_starts=steps, total_timesteps=steps, buffer_size=steps))[
+        1
+    ]
+    held = (actions[1:] == actions[:-1]).astype(float)  # [T, 2]
+    assert not held[49::50].any()
+    assert held.mean() == pytest.approx(0.95 * 49 / 50, abs=0.01)
+    assert held.prod(1).mean() == pytest.approx(0.95**2 * 49 / 50, abs=0.02)  # each on its own
+    drawn = np.unique(actions)
+    assert np.quantile(drawn, [0, 0.25, 0.5, 0.75, 1]) == pytest.approx(np.r_[-1:1:5j], abs=0.1)
+
+
+def test_warm_up_finds_the_goal_that_independent_actions_miss(train):
+    def goals(**changes):
+        task = dict(env_id="MountainCarContinuous-v0", env_kwargs={}, buffer_size=steps)
+        run = train(**task, learning_starts=steps, total_timesteps=steps, **changes)
+        return sum(step.terminated for step in run.added)
+
+    steps = sac.Args().learning_starts
+    assert goals() > goals(warm_up_hold=0) == 0
 
 
 def test_bounds_change_neither_entropy_target_nor_log_probabilities(train):
