@@ -291,12 +291,11 @@ class NoisyLinear(nn.Linear):
             self.bias_std = nn.Parameter(torch.full_like(self.bias, std / math.sqrt(inputs)))
 
     def forward(self, x: Tensor, noise: Sequence[Tensor] = ()) -> Tensor:
-        y = super().forward(x)
         if not noise:
-            return y
-        noise_in, noise_out = noise  # applied to x and y, so the noisy matrix is never built
-        spread = nn.functional.linear(x * noise_in, self.weight_std, self.bias_std)
-        return y + spread * noise_out
+            return super().forward(x)
+        noise_in, noise_out = noise  # one draw for the batch, so one matrix product serves it all
+        weight = self.weight.addcmul(self.weight_std, noise_out.outer(noise_in))
+        return nn.functional.linear(x, weight, self.bias.addcmul(self.bias_std, noise_out))
 
 
 class Stream(nn.Module):
@@ -327,16 +326,16 @@ class QNetwork(nn.Module):
         self.value = Stream(sizes[-1], atoms, args) if args.dueling else None
         self.noise_sizes = [n for x in (self.advantage, self.value) if x for n in x.noise_sizes]
 
-    def sample_noise(self, draws: int, device: torch.device) -> Tensor | None:
+    def sample_noise(self, device: torch.device) -> Tensor | None:
         """Factorised Gaussian noise: one number for each input and output of each noisy layer."""
         if not self.noisy:
             return None
-        normal = torch.randn(draws, sum(self.noise_sizes), device=device)
+        normal = torch.randn(sum(self.noise_sizes), device=device)
         return normal.sign() * normal.abs().sqrt()
 
     def forward(self, observations: Tensor, noise: Tensor | None = None) -> Tensor:  # [B, A, Z]
         features = self.torso(observations)
-        pieces = () if noise is None else noise.split_with_sizes(self.noise_sizes, -1)
+        pieces = () if noise is None else noise.split_with_sizes(self.noise_sizes)
         advantages = self.advantage(features, pieces[:4]).unflatten(1, (self.actions, -1))
         if self.value is None:
             return advantages
@@ -415,7 +414,7 @@ class Agent:
         args, timesteps = self.args, self.timesteps
         epsilons = [] if deterministic else epsilons_at(args, timesteps, len(observations))
         explorers = [env for env, epsilon in enumerate(epsilons) if random.random() < epsilon]
-        noise = None if deterministic else self.online.sample_noise(len(observations), self.device)
+        noise = None if deterministic else self.online.sample_noise(self.device)
         actions = best(self.q_values(self.online(observations, noise)), masks)
         for env in explorers:
             allowed = range(self.action_count) if masks is None else masks[env].nonzero()[:, 0]
@@ -439,8 +438,8 @@ class Agent:
         if self.reward_scale and not self.support.follows:
             batch["rewards"] = self.reward_scale(batch["rewards"], batch["discounts"])
         tensors = {name: torch.from_numpy(x).to(self.device) for name, x in batch.items()}
-        noise = self.online.sample_noise(3, self.device)
-        charts, errors, means = self.learn(**tensors, noises=[None] * 3 if noise is None else noise)
+        noises = [self.online.sample_noise(self.device) for _ in range(3)]
+        charts, errors, means = self.learn(**tensors, noises=noises)
         self.support.hold(*map(float, means.aminmax()))  # a bootstrap may pass every return seen
         replay.update_priorities(slots, errors.numpy(force=True))
         self.charts.update(charts)

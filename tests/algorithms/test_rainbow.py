@@ -161,7 +161,8 @@ def test_noisy_layer_equals_the_papers_matrix():
 
 
 def test_noise_is_the_signed_root_of_a_gaussian(train):
-    noise = train().agent.online.sample_noise(1000, "cpu")
+    network = train().agent.online
+    noise = torch.cat([network.sample_noise("cpu") for _ in range(1000)])
     gaussian = noise * noise.abs()
     assert (gaussian.mean().item(), gaussian.std().item()) == pytest.approx((0, 1), abs=0.02)
 
@@ -172,8 +173,8 @@ def test_every_pass_has_new_noise(train, spy, period):
     run = train(train_frequency=period, num_envs=8)  # so that replay steps come in a row
     updates = run.results["updates"]
     assert sum(network is run.agent.target for network, _ in passes) == updates == 32 // period
-    draws = [tuple(row.tolist()) for _, noise in passes for row in torch.atleast_2d(noise)]
-    assert len(set(draws)) == len(draws) == 48 + 3 * updates
+    draws = [tuple(noise.tolist()) for _, noise in passes]
+    assert len(set(draws)) == len(draws) == 48 // 8 + 3 * updates
 
 
 def test_warm_up_is_not_one_fixed_policy(train):
