@@ -96,6 +96,10 @@ SUITES: dict[str, list[Setup]] = {
     "sac-short-budget": [
         Setup("SAC short budget", "sac", env, 100_000, 3, SHORT_BUDGET) for env in MUJOCO
     ],
+    "mountain-car": [
+        Setup("SAC", "sac", "MountainCarContinuous-v0", 50_000, 3),
+        Setup("PPO", "ppo_continuous", "MountainCarContinuous-v0", 200_000, 3),
+    ],
     "time-limits": [
         time_limit("bootstrapped"),
         time_limit("taken for an ending", "--no-bootstrap-timelimit"),
