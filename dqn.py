@@ -139,7 +139,7 @@ RAW = dict(norm_obs=False, norm_reward=False, huber_delta=1.0)  # for games
 # Young and Tian 2019, but with LayerNorm, fewer and larger updates, and a higher rate, which falls.
 PRESETS["minatar"] = RAW | dict(
     total_timesteps=1_000_000, hidden_sizes=(128,), layer_norm=True, exploration_fraction=0.1,
-    learning_starts=5_000, train_frequency=16, target_network_frequency=1_000,
+    learning_starts=5_000, train_frequency=16, target_network_frequency=1_000, num_envs=16,
 )  # fmt: skip
 PRESETS["atari"] = RAW | dict(
     total_timesteps=50_000_000, eval_max_steps=27_000, checkpoint_frequency=500_000,

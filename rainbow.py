@@ -38,10 +38,13 @@ Differences from the paper, and why:
   Kaixhin/Rainbow use 0.1.
 - For vector observations the first layers stand in for the convolutions, and are not noisy. n is 7,
   which shows distant consequences sooner, and the learning rate falls, so that the policy settles.
-- There, rewards are not clipped and the support is not ±10: it widens to hold the returns seen.
-  With that, and normalised observations, a task may be in any units. The replay stays raw.
+- Except on Atari, rewards are not clipped and the support is not ±10: it widens to hold the returns
+  seen. With that, and normalised vectors, a task may be in any units. The replay stays raw.
 - --layer-norm, which the MinAtar preset has, normalises each stream's hidden layer before its ReLU
   (as PQN does, Gallici et al. 2024). Without it, many units fall dormant and learning is slower.
+- That preset also has --weight-decay. Without it σ grows until the noise drowns the policy.
+- And there ω is 0.2 (Clark et al. 2024) and β is 1 throughout. At the paper's 0.5 and 0.4 the loss
+  sees a rare death three times too often, and a distribution learns those odds as the true ones.
 - --apex-epsilons explores as Ape-X does (Horgan et al. 2018). A lone environment gets 0.4.
 - With --action-masks, acting and the target's choice of next action keep to the allowed ones.
 - Deterministic evaluation uses no noise; stochastic evaluation draws it for every action.
@@ -86,6 +89,7 @@ class Args:
     learning_rate: Positive = 2e-3  # Adam's step size
     anneal_lr: bool = True  # lower the learning rate linearly to 0 over the budget
     adam_eps: Positive = 1e-8  # Adam's ε
+    weight_decay: Weight = 0.0  # a step shrinks every weight by this times the learning rate
     max_grad_norm: Positive = 10.0  # longer gradients are scaled down to this norm
     huber_delta: Positive = 10.0  # with --no-distributional, where the loss turns linear
     start_e: Share = 1.0  # with --no-noisy, the chance of a random action at the start (ε)
@@ -153,7 +157,8 @@ RAW = dict(norm_obs=False, norm_reward=False, huber_delta=1.0, n_step=3)  # for 
 PRESETS["minatar"] = RAW | dict(  # dqn.py's 128 hidden units are split between the two streams
     total_timesteps=1_000_000, hidden_sizes=(64,), layer_norm=True, noisy_std=0.1, batch_size=128,
     learning_starts=5_000, train_frequency=16, target_network_frequency=500, adam_eps=1e-6,
-    exploration_fraction=0.1, v_min=0.0, v_max=20.0,  # no MinAtar reward is negative
+    exploration_fraction=0.1, weight_decay=0.3, priority_exponent=0.2, start_beta=1.0, num_envs=16,
+    v_min=0.0,  # no MinAtar reward is negative
 )  # fmt: skip
 PRESETS["atari"] = RAW | dict(
     total_timesteps=50_000_000, eval_max_steps=27_000, checkpoint_frequency=500_000,
@@ -403,9 +408,8 @@ class Agent:
         steps = sum(args.gamma**k for k in range(args.n_step))  # the replay holds sums of n rewards
         self.reward_scale = RewardScale(least=steps, most=2 * steps) if args.norm_reward else None
         self.weights = list(self.online.parameters())
-        self.optimizer = torch.optim.Adam(
-            self.weights, args.learning_rate, eps=args.adam_eps, fused=True
-        )
+        adam: Any = dict(eps=args.adam_eps, weight_decay=args.weight_decay, fused=True)
+        self.optimizer = torch.optim.AdamW(self.weights, args.learning_rate, **adam)
         self.charts: dict[str, Tensor] = {}  # a detached scalar put here is charted
 
     @torch.inference_mode()
@@ -1419,7 +1423,7 @@ def compile_learn(agent: Any) -> None:
 FORMAT = 3  # of policy.pt and checkpoint.pt
 # How a run behaved that was saved before these settings existed.
 EARLIER: dict[str, Any] = dict(frame_stack=1, convolutions="none", pad_images=False, norm_obs=False)
-EARLIER |= dict(norm_reward=False, layer_norm=False)
+EARLIER |= dict(norm_reward=False, layer_norm=False, weight_decay=0.0)
 
 
 def parts_of(held: Any, name: str = "") -> dict[str, Any]:

@@ -91,6 +91,9 @@ class Rainbow(DQN):
 
     def __init__(self, args, agent):
         super().__init__(args, agent)
+        self.adam.param_groups[0].update(
+            weight_decay=args.weight_decay, decoupled_weight_decay=True
+        )
         self.gap = (args.v_max - args.v_min) / (args.n_atoms - 1)
         self.atoms = args.v_min + self.gap * torch.arange(args.n_atoms)
         self.noise_sizes = {

@@ -18,12 +18,13 @@ BATCH, FEATURES, ACTIONS = 12, 4, 3
 Q_LEARNING = dict(learning_rate=0.03, adam_eps=0.02, huber_delta=0.7, gamma=0.83)
 PPO = dict(learning_rate=0.013, clip_coef=0.11, vf_coef=0.8, ent_coef=0.07, max_grad_norm=2.3)
 PPO |= dict(gamma=0.83, gae_lambda=0.6, update_epochs=3)
+SUPPORT = dict(n_atoms=7, v_min=-1.5, v_max=2.5)
 CHOICES = naive.DiscretePPO.CHOICES
 TWINS = {
     dqn: (naive.DQN, Q_LEARNING | dict(max_grad_norm=0.25)),
     rainbow: (
         naive.Rainbow,
-        Q_LEARNING | dict(max_grad_norm=0.9, noisy_std=0.8, n_atoms=7, v_min=-1.5, v_max=2.5),
+        Q_LEARNING | dict(max_grad_norm=0.9, noisy_std=0.8, weight_decay=0.4) | SUPPORT,
     ),
     sac: (naive.SAC, dict(policy_lr=0.004, q_lr=0.011, alpha=0.45, tau=0.15, gamma=0.83)),
     ppo_continuous: (naive.PPO, PPO | dict(initial_std=0.7, initial_horizon=0.4)),

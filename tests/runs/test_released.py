@@ -142,14 +142,14 @@ def assert_replay_kept(run, kept, frames):
 def test_released_run_carries_on_with_its_own_settings(script, train, old, monkeypatch):
     saved, updates = checkpoint(old), results(old)["updates"]
     changes = dict(layer_norm=True, crossq=True, adam_beta1=0.5, hidden_sizes=(3,), gamma=0.1)
-    changes["entropy_per_dimension"] = -0.25
+    changes |= dict(entropy_per_dimension=-0.25, weight_decay=0.3)
     changes = {name: x for name, x in changes.items() if hasattr(script.Args, name)}
     for preset in getattr(script, "PRESETS", ()):
         monkeypatch.setitem(script.PRESETS, preset, changes)
     # What a run did before there was a setting for it, whatever the default is now.
     expected = dict(layer_norm=False, crossq=False, adam_beta1=0.9, initial_horizon=1)
     expected |= dict(entropy_per_dimension=-1, norm_obs=False, norm_reward=False, pad_images=False)
-    expected |= dict(frame_stack=1, warm_up_hold=0) | saved["args"]
+    expected |= dict(frame_stack=1, warm_up_hold=0, weight_decay=0) | saved["args"]
     for name in ("total_timesteps", "env_kwargs", "convolutions"):  # behaviour.json covers the last
         expected.pop(name, None)
 
