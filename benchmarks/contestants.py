@@ -14,11 +14,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from workloads import (
     BUFFER,
-    EPOCHS,
     EPSILON,
     LEARNING_STARTS,
     MEMORY,
-    ROLLOUT,
+    SUPPORT,
     TARGET_PERIOD,
     WORKLOADS,
     Finished,
@@ -30,29 +29,35 @@ FOREVER = 10**8  # the stopwatch ends each run
 
 
 def our_args(work: Workload, **changes: Any) -> Any:
-    replay = dict(learning_starts=LEARNING_STARTS, buffer_size=BUFFER, batch_size=work.batch)
-    replay |= dict(norm_obs=False, norm_reward=False)  # as in the peers
+    kind = importlib.import_module(work.script).Args
+    # A turn should meet a run as it is for most of its length: learning, and with ε at its end.
+    settled = dict(learning_starts=LEARNING_STARTS, start_e=EPSILON, end_e=EPSILON)
+    given = {name: x for name, x in settled.items() if hasattr(kind, name)}
+    given |= dict(env_id=work.env_id, total_timesteps=FOREVER, device=work.device)
+    if work.native:
+        given["num_envs"] = work.envs
+    return kind(**given | ({} if work.defaults else as_the_peers(work)) | changes)
+
+
+def as_the_peers(work: Workload) -> dict[str, Any]:
+    """The workload's sizes, and nothing turned on that the peers lack."""
+    replay = dict(buffer_size=BUFFER, batch_size=work.batch, norm_obs=False, norm_reward=False)
     q_learning = replay | dict(
         train_frequency=round(1 / work.updates_per_timestep),
         target_network_frequency=TARGET_PERIOD,
-        start_e=EPSILON,
-        end_e=EPSILON,
         layer_norm=False,
     )
     ppo = dict(
-        num_envs=work.envs,
-        num_steps=ROLLOUT,
-        num_minibatches=ROLLOUT // work.batch,
-        update_epochs=EPOCHS,
+        num_steps=work.rollout,
+        num_minibatches=work.rollout // work.batch,
+        update_epochs=work.epochs,
     )
-    recurrent = ppo | dict(memory_size=MEMORY, sequence_length=ROLLOUT // work.envs)  # uncut
-    ppo |= dict(recompute_advantages=False)  # as in the peers
-    rainbow = q_learning | dict(n_step=3, v_min=-200.0, v_max=200.0)  # Tianshou's is fixed
+    recurrent = ppo | dict(memory_size=MEMORY, sequence_length=work.rollout // work.envs)  # uncut
+    ppo |= dict(recompute_advantages=False)
+    rainbow = q_learning | dict(n_step=3, v_min=-SUPPORT, v_max=SUPPORT)
     by_script: dict[str, Any] = dict(ppo_continuous=ppo, ppo_discrete=ppo, ppo_recurrent=recurrent)
     by_script |= dict(sac=replay, dqn=q_learning, rainbow=rainbow)
-    own = by_script[work.script]
-    common = dict(env_id=work.env_id, hidden_sizes=work.hidden, total_timesteps=FOREVER)
-    return importlib.import_module(work.script).Args(device=work.device, **common | own | changes)
+    return by_script[work.script] | dict(hidden_sizes=work.hidden, num_envs=work.envs)
 
 
 def ours(work: Workload, clock: Stopwatch, compile: bool = False) -> None:
@@ -65,7 +70,8 @@ def ours(work: Workload, clock: Stopwatch, compile: bool = False) -> None:
         return agent
 
     with patch.object(script, "Agent", counted_agent):
-        script.train(our_args(work, compile=compile), make_env=clock.make_env)
+        make_env = clock.make_native if work.native else clock.make_env
+        script.train(our_args(work, compile=compile), make_env=make_env)
 
 
 def baselines_model(library: Any, work: Workload, clock: Stopwatch, hidden: tuple[int, int]) -> Any:
@@ -76,7 +82,7 @@ def baselines_model(library: Any, work: Workload, clock: Stopwatch, hidden: tupl
     network = {"net_arch": list(hidden)}
     common = dict(batch_size=work.batch, policy_kwargs=network, device=work.device)
     if work.script.startswith("ppo"):
-        common |= dict(n_steps=ROLLOUT // work.envs, n_epochs=EPOCHS)
+        common |= dict(n_steps=work.rollout // work.envs, n_epochs=work.epochs)
         return library.PPO("MlpPolicy", VecNormalize(envs), **common)
     common |= dict(learning_starts=LEARNING_STARTS, buffer_size=BUFFER)
     if work.script == "sac":
@@ -124,9 +130,9 @@ def sb3_contrib(work: Workload, clock: Stopwatch) -> None:
     model = RecurrentPPO(
         "MlpLstmPolicy",
         VecNormalize(DummyVecEnv([clock.make_env] * work.envs)),
-        n_steps=ROLLOUT // work.envs,
+        n_steps=work.rollout // work.envs,
         batch_size=work.batch,
-        n_epochs=EPOCHS,
+        n_epochs=work.epochs,
         policy_kwargs=core | dict(features_extractor_class=InputLayer, net_arch=list(work.hidden)),
         device=work.device,
     )
@@ -163,7 +169,7 @@ def tianshou(work: Workload, clock: Stopwatch) -> None:
         num_atoms=args.n_atoms,
         dueling_param=(stream, stream),
     )
-    policy = C51Policy(network, env.action_space, None, args.n_atoms, args.v_min, args.v_max)
+    policy = C51Policy(network, env.action_space, None, args.n_atoms, -SUPPORT, SUPPORT)
     algorithm = RainbowDQN(
         policy=policy,
         optim=AdamOptimizerFactory(lr=args.learning_rate),

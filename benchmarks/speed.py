@@ -87,7 +87,8 @@ def entrants(work: Workload, chosen: Sequence[str], device: str, against: Path |
     """Those of the chosen that can do this work, and the other checkout if it has the script."""
     # The bench extra's JAX has no CUDA, and the floor is a CPU's.
     others = work.peers + ("floor",) * work.floor if device == "cpu" else work.peers[:1]
-    names = [name for name in ("plain", "compiled", *others) if name in chosen]
+    ours = ("plain",) if work.defaults else ("plain", "compiled")
+    names = [name for name in (*ours, *others) if name in chosen]
     return names + ["earlier"] if against and (against / f"{work.script}.py").exists() else names
 
 

@@ -5,6 +5,7 @@ import resource
 import sys
 import time
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
@@ -22,13 +23,20 @@ class Workload:
     updates_per_timestep: float
     peers: tuple[str, ...]  # ratios are against the first
     envs: int = 1
+    rollout: int = 2048  # PPO's
     floor: bool = True
+    defaults: bool = False  # ours keeps its own settings, which the sizes above give to the peer
+    native: bool = False  # ours steps the task's own vector environment
     device: str = "cpu"
+
+    @property
+    def epochs(self) -> int:
+        return round(self.updates_per_timestep * self.batch)
 
 
 LEARNING_STARTS, BUFFER, TARGET_PERIOD = 500, 100_000, 500
 EPSILON = 0.05  # throughout, so that every DQN runs its network as often
-ROLLOUT, EPOCHS = 2048, 10
+SUPPORT = 200.0  # Tianshou's is fixed, at ± this
 MEMORY = 64  # units in an LSTM, and in the layer before it
 WORKLOADS = {
     "PPO": Workload(
@@ -46,6 +54,26 @@ WORKLOADS = {
     "SAC": Workload("sac", "HalfCheetah-v5", (256, 256), 256, 520, 40, 1, ("sb3", "sbx")),
     "Rainbow": Workload("rainbow", "CartPole-v1", (128, 128), 128, 700, 200, 0.25, ("tianshou",)),
 }
+as_run = partial(Workload, peers=("sb3",), floor=False, defaults=True)
+WORKLOADS |= {
+    "PPO, defaults": as_run(
+        "ppo_continuous", "HalfCheetah-v5", (64, 64), 64, 2048, 2048, 10 / 64, envs=8
+    ),
+    "PPO, discrete, defaults": as_run(
+        "ppo_discrete", "CartPole-v1", (64, 64), 128, 1024, 4096, 8 / 128, envs=8, rollout=1024
+    ),
+    "PPO, discrete, 16 native": as_run(
+        *("ppo_discrete", "CartPole-v1", (64, 64), 128, 1024, 1024, 8 / 128),
+        envs=16,
+        rollout=1024,  # and so is a turn: steps that only reset make rollouts uneven
+        native=True,
+    ),
+    "DQN, defaults": as_run("dqn", "CartPole-v1", (128, 128), 128, 1500, 1000, 0.25),
+    "SAC, defaults": as_run("sac", "HalfCheetah-v5", (256, 256), 256, 520, 40, 1),
+    "Rainbow, defaults": as_run(
+        "rainbow", "CartPole-v1", (128, 128), 64, 700, 400, 0.25, peers=("tianshou",)
+    ),
+}
 
 
 class Finished(Exception):
@@ -59,19 +87,23 @@ class Stopwatch:
     """
 
     def __init__(self, work: Workload) -> None:
-        self.work, self.steps, self.updates = work, 0, 0
+        self.work, self.steps, self.updates, self.due = work, 0, 0, work.warm_up
         self.count_updates = lambda: 0
 
     def make_env(self) -> gym.Env:
         return gym.wrappers.TransformAction(gym.make(self.work.env_id), self.count_step, None)
 
-    def count_step(self, action: Any) -> Any:
+    def make_native(self) -> gym.vector.VectorEnv:
+        envs = gym.make_vec(self.work.env_id, self.work.envs, "vector_entry_point")
+        return Counted(envs, self)
+
+    def count_step(self, action: Any, timesteps: int = 1) -> Any:
         if self.steps == 0:
             self.first_step = self.started = time.time()
-        timed = self.steps - self.work.warm_up
-        if timed >= 0 and timed % self.work.turn == 0:
+        if self.steps >= self.due:
             self.end_turn()
-        self.steps += 1
+            self.due = self.steps + self.work.turn
+        self.steps += timesteps
         return action
 
     def end_turn(self) -> None:
@@ -88,6 +120,19 @@ class Stopwatch:
         if not sys.stdin.readline():
             raise Finished
         self.started, self.updates = time.time(), updates
+
+
+class Counted(gym.vector.VectorWrapper):
+    """Tells the stopwatch of each timestep. A step that only resets an environment is not one."""
+
+    def __init__(self, envs: gym.vector.VectorEnv, clock: Stopwatch) -> None:
+        super().__init__(envs)
+        self.clock, self.resetting = clock, 0
+
+    def step(self, actions: Any) -> Any:
+        outcome = self.env.step(self.clock.count_step(actions, self.num_envs - self.resetting))
+        self.resetting = int((outcome[2] | outcome[3]).sum())
+        return outcome
 
 
 def peak_megabytes() -> float:

@@ -2,6 +2,7 @@
 
 import csv
 import importlib
+import io
 import json
 import re
 import shutil
@@ -17,6 +18,7 @@ import psutil
 import pytest
 import submitit
 
+import contestants
 import dqn
 import learn
 import ppo_recurrent
@@ -24,7 +26,7 @@ import report
 import speed
 import suites
 from harness import ROOT, SMALL, flags
-from workloads import WORKLOADS
+from workloads import WORKLOADS, Finished, Stopwatch
 
 # Episodes of 5 steps that pay 1 a step.
 GIVEN = SMALL[dqn] | {"env_kwargs": {"actions": "discrete", "lengths": [5]}, "eval_episodes": 1}
@@ -156,11 +158,36 @@ def test_memory_suite_gives_our_scripts_the_recurrent_ones_budget_and_tasks():
         ("DQN", ["plain"], ["plain", "earlier"]),
         ("SAC", ["sbx", "tianshou", "floor"], ["sbx", "floor"]),
         ("PPO, recurrent", speed.CONTESTANTS, ["plain", "compiled", "sb3-contrib"]),
+        ("SAC, defaults", speed.CONTESTANTS, ["plain", "sb3"]),
     ],
 )
 def test_race_has_the_chosen_who_can_do_the_work(workload, chosen, names):
     Path("dqn.py").touch()  # the other checkout's only script
     assert speed.entrants(WORKLOADS[workload], chosen, "cpu", Path()) == names
+
+
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_peers_are_given_the_sizes_that_ours_runs_with(name):
+    work = WORKLOADS[name]
+    args = contestants.our_args(work)
+    assert (args.hidden_sizes, args.num_envs) == (work.hidden, work.envs)
+    if work.script.startswith("ppo"):
+        sizes = args.num_steps, args.num_steps / args.num_minibatches, args.update_epochs
+        assert sizes == (work.rollout, work.batch, work.epochs)
+    else:
+        rate = getattr(args, "updates_per_timestep", None) or 1 / args.train_frequency
+        assert (args.batch_size, rate) == (work.batch, work.updates_per_timestep)
+
+
+def test_native_turn_is_one_rollout_of_real_timesteps(monkeypatch, capsys):
+    work = WORKLOADS["PPO, discrete, 16 native"]
+    monkeypatch.setattr("sys.stdin", io.StringIO("\n\n"))
+    with pytest.raises(Finished):
+        contestants.ours(work, clock := Stopwatch(work))
+    turns = [json.loads(x) for x in capsys.readouterr().out.splitlines() if x.startswith("{")]
+    assert [turn["updates"] for turn in turns] == [64] * 3
+    (folder,) = Path("runs").iterdir()
+    assert json.loads((folder / "results.json").read_text())["global_step"] == clock.steps
 
 
 def test_report_shows_each_seed_and_marks_missing_ones(capsys):
