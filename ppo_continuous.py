@@ -97,7 +97,7 @@ class Args:
     env_kwargs: dict[str, Any] = field(default_factory=dict)  # a JSON object passed to gym.make
     total_timesteps: Count = 150_000  # the budget, rounded up to whole rollouts
     checkpoint_frequency: Whole = 100_000  # timesteps between checkpoints; 0 for only at the end
-    num_envs: Count = 1  # environments stepped together
+    num_envs: Count = 8  # environments stepped together
     seed: Whole = 1  # the same seed on the CPU gives the same weights
     async_envs: bool = False  # step each environment in its own process
     native_envs: bool = False  # build them all through the id's vector_entry_point
@@ -814,6 +814,9 @@ class Environments(AbstractContextManager):
             kind = vector.AsyncVectorEnv if args.async_envs else vector.SyncVectorEnv
             self.vector = kind(boxed, autoreset_mode="Disabled")
             task = self.vector.get_attr("task")[0]
+            others = [] if args.async_envs else self.vector.envs[1:]
+            if any(env.unwrapped is first.unwrapped for env in others):
+                raise RunError("make_env gave one environment twice. Build a new one at each call.")
         if video and not (self.vector.render_mode and find_spec("imageio_ffmpeg")):
             raise RunError("--capture-video needs the video extra, and a task that renders.")
         self.mode = vector.AutoresetMode(self.vector.metadata.get("autoreset_mode", "NextStep"))

@@ -887,6 +887,9 @@ class Environments(AbstractContextManager):
             kind = vector.AsyncVectorEnv if args.async_envs else vector.SyncVectorEnv
             self.vector = kind(boxed, autoreset_mode="Disabled")
             task = self.vector.get_attr("task")[0]
+            others = [] if args.async_envs else self.vector.envs[1:]
+            if any(env.unwrapped is first.unwrapped for env in others):
+                raise RunError("make_env gave one environment twice. Build a new one at each call.")
         if video and not (self.vector.render_mode and find_spec("imageio_ffmpeg")):
             raise RunError("--capture-video needs the video extra, and a task that renders.")
         self.mode = vector.AutoresetMode(self.vector.metadata.get("autoreset_mode", "NextStep"))

@@ -45,12 +45,11 @@ def memory(module: str, task: str, ppo: str) -> list[Setup]:
     """Four ways to meet a task that hides state. Ours have ppo_recurrent.py's default budget."""
     env_id, budget = f"{module}:{task}", 200_000
     own_id = env_id.removeprefix(f"{HIDDEN}:")  # these are built into ppo_recurrent.py
-    wide = ("--num-envs", "8")
     return [
         Setup("PPO recurrent", "ppo_recurrent", own_id, budget, 3),
-        Setup("PPO", ppo, env_id, budget, 3, wide),
+        Setup("PPO", ppo, env_id, budget, 3),
         # RepeatPreviousEasy asks for the fourth latest observation, counting the present one.
-        Setup("PPO 4 frames", ppo, env_id, budget, 3, (*wide, "--frame-stack", "4")),
+        Setup("PPO 4 frames", ppo, env_id, budget, 3, ("--frame-stack", "4")),
         Setup("SB3 RecurrentPPO", "benchmarks/sb3_recurrent", env_id, 100_000, 3),  # the Zoo's
     ]
 
@@ -87,7 +86,7 @@ SUITES: dict[str, list[Setup]] = {
     ],
     "ablation": both(*ABLATION_TASK, MINATAR_FLAGS)
     + [Setup(name, "rainbow", *ABLATION_TASK, MINATAR_FLAGS + x) for name, x in ABLATIONS.items()],
-    "ppo": [Setup("PPO", "ppo_continuous", env, 1_000_000, 5, CHEAPER) for env in MUJOCO],
+    "ppo": [Setup("PPO", "ppo_continuous", env, 1_000_000, 5, ("--compile",)) for env in MUJOCO],
     "ppo-discrete": [Setup("PPO", "ppo_discrete", *task) for task in PPO_DISCRETE],
     "memory": memory(HIDDEN, "CartPoleNoVel-v1", "ppo_discrete")
     + memory(HIDDEN, "PendulumNoVel-v1", "ppo_continuous")

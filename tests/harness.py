@@ -25,7 +25,7 @@ PPOS = [ppo_continuous, ppo_discrete, ppo_recurrent]
 ROLLOUT = dict(num_steps=24, num_minibatches=2, update_epochs=2)
 REPLAY = dict(learning_starts=16, batch_size=8, buffer_size=2000)
 SMALL = {
-    ppo_continuous: ROLLOUT,
+    ppo_continuous: ROLLOUT | dict(num_envs=1),
     ppo_discrete: ROLLOUT | dict(num_envs=1),
     ppo_recurrent: ROLLOUT | dict(num_envs=1, memory_size=8, sequence_length=4),
     sac: REPLAY,

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import gymnasium as gym
 import pytest
 import torch
 
@@ -36,6 +37,12 @@ def test_function_trains_resumes_and_is_evaluated_as_an_id_is(script, train, mak
 def test_function_works_in_worker_processes(train, make):
     runs = [train(make_env=lambda: make(), num_envs=2, async_envs=x) for x in (False, True)]
     assert torch.equal(*(weights(run.dir) for run in runs))
+
+
+def test_function_that_gives_one_environment_twice_is_refused(script, train, make):
+    env = make()
+    with pytest.raises(script.RunError, match="one environment twice"):
+        train(make_env=lambda: gym.Wrapper(env), num_envs=2)
 
 
 def test_function_with_other_spaces_is_refused(script, train, make):
