@@ -34,6 +34,9 @@ Differences from the paper, and why:
   tasks of any scale. Normalised observations and rewards are clipped at ±10.
 - Weights start orthogonal, the mean action near 0 and its spread below 1, so that early actions
   are centred and seldom clipped.
+- In the warm-up, noise is held for about 20 timesteps until the rollout has a positive reward.
+  Independent noise cancels out, and seldom finds MountainCar's goal (Eberhard et al. 2023). Held
+  noise biases the gradient, so a task that pays at once gets none.
 - The learning rate falls to zero, the gradient's norm is clipped and Adam's ε is 1e-5, which
   steadies late training. One clip covers both networks, so c1 matters even if they share no weight.
 - There is no KL penalty (section 4). --target-kl only ends the epochs early.
@@ -70,6 +73,8 @@ class Args:
 
     hidden_sizes: tuple[Count, ...] = (64, 64)  # layer widths, of the actor and of the critic
     initial_std: Positive = 0.5  # the policy's spread at the start, where the bounds are ±1
+    warm_up: Whole = 20_000  # timesteps in which a rollout that has yet to pay holds its noise
+    warm_up_hold: Share = 0.95  # the chance that a dimension's noise then stays as it was
     num_steps: Count = 2048  # timesteps in a rollout, over all environments (NT)
     num_minibatches: Count = 32  # minibatches in an epoch (NT / M)
     update_epochs: Count = 10  # passes over each rollout (K)
@@ -180,6 +185,11 @@ def gaussian_entropy(log_std: Tensor) -> Tensor:  # [A] -> []
     return (log_std + 0.5 * math.log(2 * math.pi * math.e)).sum(-1)
 
 
+def wander(noise: Tensor, hold: Tensor) -> Tensor:  # [N, A], [N, 1] -> [N, A]
+    """Standard normal, but correlated in time: a dimension stays with the chance `hold`."""
+    return noise.where(torch.rand_like(noise) < hold, torch.randn_like(noise))
+
+
 def explained_variance(values: Tensor, returns: Tensor) -> Tensor:
     """1 for a perfect critic, 0 for one no better than a constant."""
     return 1 - (returns - values).var() / returns.var().clamp(min=1e-12)
@@ -287,9 +297,11 @@ class Agent:
         self.charts: dict[str, Tensor] = {}  # a detached scalar put here is charted
 
     @torch.inference_mode()
-    def act(self, observations: Tensor, deterministic: bool = False) -> Tensor:
+    def act(self, observations: Tensor, deterministic: bool = False, noise: Any = None) -> Tensor:
         mean, log_std = self.actor(self.encoder(observations))
-        return mean if deterministic else mean.addcmul(log_std.exp(), torch.randn_like(mean))
+        if deterministic:
+            return mean
+        return mean.addcmul(log_std.exp(), torch.randn_like(mean) if noise is None else noise)
 
     def update(self, rollout: "Rollout", progress: float) -> None:
         """K epochs of minibatch steps on one rollout. `progress` is the share of budget spent."""
@@ -459,10 +471,15 @@ def train(args: Args, on_evaluation: Any = None, make_env: Any = None) -> dict[s
     with Environments(args := replace(args, total_timesteps=budget), make_env) as envs:
         agent = Agent(args, envs.layout, envs.action_map)
         run = Run(args, envs, agent, rollout)  # which resumes, if asked to
+        noise = torch.zeros(envs.vector.num_envs, envs.action_map.size, device=agent.device)
         with run.guarded(on_evaluation):
             while envs.timesteps < budget or len(rollout) > 0:
                 observations = envs.observe()  # after resetting wherever an episode has ended
-                for transition in envs.step(agent.act(observations)):  # run π_old
+                if envs.timesteps < args.warm_up and max(rollout.rows["reward"], default=0) <= 0:
+                    noise = wander(noise, hold=args.warm_up_hold * ~envs.starts)
+                else:
+                    noise = torch.randn_like(noise)
+                for transition in envs.step(agent.act(observations, noise=noise)):  # run π_old
                     rollout.add(transition)  # and envs.infos holds each environment's info
                 if len(rollout) >= rollout.length:  # optimise
                     agent.update(rollout, progress=min(1, (envs.timesteps - len(rollout)) / budget))
@@ -1117,7 +1134,7 @@ def compile_learn(agent: Any) -> None:
 FORMAT = 3  # of policy.pt and checkpoint.pt
 # How a run behaved that was saved before these settings existed.
 EARLIER: dict[str, Any] = dict(frame_stack=1, convolutions="none", pad_images=False)
-EARLIER |= dict(initial_horizon=1.0)
+EARLIER |= dict(initial_horizon=1.0, warm_up=0, warm_up_hold=0.0)
 
 
 def parts_of(held: Any, name: str = "") -> dict[str, Any]:
