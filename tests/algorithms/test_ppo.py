@@ -312,3 +312,25 @@ def test_each_flag_changes_the_weights(train):
     for change in [*changes, {"ent_coef": 1.0}]:
         changed = weights(train(learning_rate=0.01, **change).dir)
         assert not torch.equal(changed[:30], usual[:30]), change  # the actor's come first
+
+
+@only(ppo_continuous)
+@pytest.mark.parametrize("reward, held_for", [(0.0, 1_000), (0.1, 0)])
+def test_noise_is_held_only_in_an_unpaid_warm_up(train, spy, reward, held_for):
+    noises = spy(ppo_continuous.Environments, "step", lambda given, _: given[1].item())
+    probe = {"lengths": [50], "rewards": [reward], "observations": "constant"}
+    train(probe, num_steps=2_000, total_timesteps=2_000, warm_up=1_000, initial_std=1)
+    held = np.diff(noises) == 0
+    assert not held[49::50].any() and not held[held_for:].any()
+    assert held.sum() == pytest.approx(0.95 * 49 / 50 * held_for, rel=0.03)
+    assert np.std(np.unique(noises[: held_for or None])) == pytest.approx(1, abs=0.2)
+
+
+@only(ppo_continuous)
+def test_warm_up_finds_the_goal_that_independent_noise_misses(train):
+    def goals(**changes):
+        task = dict(env_id="MountainCarContinuous-v0", env_kwargs={}, num_envs=8)
+        run = train(**task, num_steps=8_000, total_timesteps=8_000, **changes)
+        return sum(step.terminated for step in run.added)
+
+    assert goals() > goals(warm_up=0) == 0

@@ -149,7 +149,7 @@ def test_released_run_carries_on_with_its_own_settings(script, train, old, monke
     # What a run did before there was a setting for it, whatever the default is now.
     expected = dict(layer_norm=False, crossq=False, adam_beta1=0.9, initial_horizon=1)
     expected |= dict(entropy_per_dimension=-1, norm_obs=False, norm_reward=False, pad_images=False)
-    expected |= dict(frame_stack=1, warm_up_hold=0, weight_decay=0) | saved["args"]
+    expected |= dict(frame_stack=1, warm_up=0, warm_up_hold=0, weight_decay=0) | saved["args"]
     for name in ("total_timesteps", "env_kwargs", "convolutions"):  # behaviour.json covers the last
         expected.pop(name, None)
 
