@@ -42,9 +42,10 @@ Differences from the paper, and why:
   seen. With that, and normalised vectors, a task may be in any units. The replay stays raw.
 - --layer-norm, which the MinAtar preset has, normalises each stream's hidden layer before its ReLU
   (as PQN does, Gallici et al. 2024). Without it, many units fall dormant and learning is slower.
-- That preset also has --weight-decay. Without it σ grows until the noise drowns the policy.
-- And there ω is 0.2 (Clark et al. 2024) and β is 1 throughout. At the paper's 0.5 and 0.4 the loss
-  sees a rare death three times too often, and a distribution learns those odds as the true ones.
+- That preset also has --weight-decay, without which the weights and their noise σ only grow.
+- There ω is 0.2 (Clark et al. 2024, https://arxiv.org/abs/2411.03820) and β is 1 throughout. At the
+  paper's 0.5 and 0.4, the weighted loss meets a rare death three times too often, and learns those
+  odds. At 0.5 and 1, the largest weight makes the step's size swing from batch to batch.
 - --apex-epsilons explores as Ape-X does (Horgan et al. 2018). A lone environment gets 0.4.
 - With --action-masks, acting and the target's choice of next action keep to the allowed ones.
 - Deterministic evaluation uses no noise; stochastic evaluation draws it for every action.
