@@ -32,7 +32,7 @@ class Judge:
             stopped = time.time()
             self.scores.append(self.score(act))
             self.paused += time.time() - stopped
-            self.reached = self.scores[-1] >= self.goal.score
+            self.reached = len(self.scores) > 1 and min(self.scores[-2:]) >= self.goal.score
             if self.reached or self.ended - self.started > 60 * self.goal.minutes:
                 raise Finished
 
@@ -61,7 +61,7 @@ def ours(goal: Goal, seed: int, judge: Judge) -> None:
         judge.check(run.envs.timesteps, policy_of(run))
 
     given = ["--env-id", goal.env_id, "--seed", str(seed), "--eval-episodes", "0"]
-    command = [goal.script, *given, "--device", "cpu", *goal.flags.split()]
+    command = [goal.script, *given, "--device", "cpu", "--total-timesteps", str(goal.budget)]
     with patch.object(script.Run, "tick", tick), patch.object(sys, "argv", command):
         script.main()
 
@@ -72,7 +72,7 @@ def sb3(goal: Goal, seed: int, judge: Judge) -> None:
     from stable_baselines3.common.vec_env import VecNormalize
 
     settings = dict(goal.zoo)
-    budget, normalize = settings.pop("n_timesteps"), settings.pop("normalize", False)
+    normalize = settings.pop("normalize", False)
     envs: Any = make_vec_env(goal.env_id, settings.pop("n_envs", 1), seed)
     if normalize:
         envs = VecNormalize(envs, gamma=settings["gamma"])
@@ -88,7 +88,7 @@ def sb3(goal: Goal, seed: int, judge: Judge) -> None:
         judge.check(model.num_timesteps - envs.num_envs, act)
         return True
 
-    model.learn(budget, callback)
+    model.learn(goal.budget, callback)
 
 
 RACERS = {"ours": ours, "sb3": sb3}

@@ -39,7 +39,7 @@ def race(goal: str, library: str, seed: int, file: Path) -> None:
         "reached": int(result["reached"]),
         "seconds": round(result["ended"] - program.launched, 1),
         "timesteps": result["timesteps"],
-        "settings": peer or GOALS[goal].flags,
+        "settings": peer or f"--total-timesteps {GOALS[goal].budget}",
         **provenance(GOALS[goal].script),
         "evaluations": " ".join(f"{score:.4g}" for score in result["scores"]),
     }

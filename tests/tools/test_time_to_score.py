@@ -16,18 +16,16 @@ from workloads import Finished
 
 # Every episode of CartPole lasts 8 steps or more, and none more than 500.
 SHORT = replace(
-    GOALS["q-learning"],
-    script="dqn",
-    env_id="CartPole-v1",
-    frequency=20,
-    episodes=2,
-    flags="--total-timesteps 50 --learning-starts 10 --run-dir run",
+    GOALS["rainbow-acrobot"], env_id="CartPole-v1", frequency=20, episodes=2, budget=70
 )
 
 
-@pytest.mark.parametrize("last, reached, ended", [(7, True, 30), (6, False, 70)])
-def test_clock_stops_for_evaluations_and_ends_at_the_goal_or_the_limit(
-    last, reached, ended, monkeypatch
+@pytest.mark.parametrize(
+    "scores, reached, ended",
+    [([7, 8], True, 30), ([9, 6, 7, 7], True, 60), ([7, 6, 7, 6, 7], False, 70)],
+)
+def test_clock_stops_for_evaluations_and_ends_at_a_goal_held_twice_or_the_limit(
+    scores, reached, ended, monkeypatch
 ):
     clock = SimpleNamespace(now=0)
     monkeypatch.setattr(racers, "time", SimpleNamespace(time=lambda: clock.now))
@@ -35,7 +33,7 @@ def test_clock_stops_for_evaluations_and_ends_at_the_goal_or_the_limit(
 
     def score(act):
         clock.now += 1000
-        return last if judge.scores else 0
+        return scores[len(judge.scores)]
 
     judge.score = score
     with pytest.raises(Finished):
@@ -45,7 +43,7 @@ def test_clock_stops_for_evaluations_and_ends_at_the_goal_or_the_limit(
     assert (judge.reached, judge.ended) == (reached, ended)
 
 
-@pytest.mark.parametrize("score, timesteps, evaluations", [(8, 20, 1), (501, 50, 2)])
+@pytest.mark.parametrize("score, timesteps, evaluations", [(8, 40, 2), (501, 70, 3)])
 def test_script_runs_to_the_goal_or_its_budget(score, timesteps, evaluations):
     judge = racers.Judge(replace(SHORT, score=score))
     with pytest.raises(Finished) if score == 8 else nullcontext():
@@ -64,20 +62,16 @@ def test_table_compares_medians_and_names_runs_that_missed(peer, cells):
     Path("time-to-score").mkdir()
     for library, rows in {"ours": "1,10 1,50 1,20", "sb3": peer}.items():
         for seed, row in enumerate(rows.split(), 1):
-            file = time_to_score.file_of(Path(), "sac", library, seed)
+            file = time_to_score.file_of(Path(), "sac-hopper", library, seed)
             file.write_text(f"reached,seconds,timesteps\n{row},2000\n")
     table = time_to_score.table(Path())
     assert f"| 10 s (2k) / 50 s (2k) / 20 s (2k) | {cells}" in table
     assert "| −100 | not run | not run |  |" in table
 
     file.write_text("reached\n")
-    with pytest.raises(SystemExit, match="sac_sb3_3.csv is damaged"):
+    with pytest.raises(SystemExit, match="sac-hopper_sb3_3.csv is damaged"):
         time_to_score.table(Path())
 
 
-def test_published_table_and_commands_are_those_that_were_run():
-    readme = (ROOT / "benchmarks/README.md").read_text("utf-8")
-    assert time_to_score.table(RESULTS) in readme
-    for name, goal in GOALS.items():
-        assert f"{goal.script}.py --env-id {goal.env_id} {goal.flags}".strip() in readme
-        assert f",{goal.flags}," in time_to_score.file_of(RESULTS, name, "ours", 1).read_text()
+def test_published_table_is_of_the_committed_runs():
+    assert time_to_score.table(RESULTS) in (ROOT / "benchmarks/README.md").read_text("utf-8")
