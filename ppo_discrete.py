@@ -1186,13 +1186,61 @@ def say(*words: object) -> None:
 
 
 def compile_learn(agent: Any) -> None:
+    """As one graph, with backward() and Adam's steps in it. Where torch cannot, in pieces."""
     # torch's cache ignores the vector width, and an AVX-512 kernel miscomputes on AVX2.
     torch.compiler.config.cache_key_tag = torch.backends.cpu.get_cpu_capability()
     torch.compiler.reset()  # or a sweep would reach the limit on recompiling
-    for part in parts_of(vars(agent)).values():
-        if isinstance(part, torch.optim.Optimizer):  # its fused step is the faster one
-            part.step = torch.compiler.disable(part.step)  # type: ignore[method-assign]
-    agent.learn = torch.compile(agent.learn, options={"cpp_wrapper": agent.device.type == "cpu"})
+    optimizers = [x for x in parts_of(vars(agent)).values() if isinstance(x, torch.optim.Optimizer)]
+    plain, groups, errors = agent.learn, list[dict](), torch._dynamo.exc
+    build = partial(torch.compile, plain, options={"cpp_wrapper": agent.device.type == "cpu"})
+    # Never without fullgraph: after a break, a traced backward() does nothing, in silence.
+    compiled = torch._dynamo.config.patch(trace_autograd_ops=True)(build(fullgraph=True))
+
+    def learn(*batch: Any, **named: Any) -> Any:
+        nonlocal compiled
+        if optimizers:  # a plain step makes their state, and shows which weights get gradients
+            outputs = plain(*batch, **named)
+            while optimizers:
+                groups.extend(traceable(optimizers.pop()))
+            return outputs
+        for group in groups:
+            group["lr"] = torch.as_tensor(group["lr"])  # each new float would recompile
+        try:
+            return compiled(*batch, **named)
+        except (errors.TorchDynamoException, errors.FailOnRecompileLimitHit) as error:
+            say(f"Compiling in pieces, which gains less: {str(error).splitlines()[0]}")
+            torch.compiler.reset()
+        return (compiled := build())(*batch, **named)
+
+    agent.learn = learn
+
+
+def traceable(adam: Any) -> list[dict]:
+    """Gives a stock Adam the same step without its bookkeeping, which would break the graph."""
+    groups, state = adam.param_groups, adam.state
+    weights = [x for group in groups for x in group["params"]]
+    extras = [x for name, x in vars(adam).items() if name.endswith(("hooks", "step"))]
+    extras += [x._backward_hooks or x._post_accumulate_grad_hooks for x in weights]
+    extras += [x.grad is None or x not in state for x in weights]
+    extras += [x.get("amsgrad") or x.get("maximize") for x in groups]
+    if type(adam) not in (torch.optim.Adam, torch.optim.AdamW) or any(extras):
+        adam.step = torch.compiler.disable(adam.step)
+        return []
+
+    @torch.no_grad()
+    def step() -> None:
+        for group, x in [(y, x) for y in groups for x in y["params"] if x.requires_grad]:
+            rate, (beta1, beta2), decay = group["lr"], group["betas"], group["weight_decay"] * x
+            grad, cut = (x.grad, decay) if group["decoupled_weight_decay"] else (x.grad + decay, 0)
+            count, mean = state[x]["step"].add_(1), state[x]["exp_avg"].lerp_(grad, 1 - beta1)
+            spread = state[x]["exp_avg_sq"].lerp_(grad.square(), 1 - beta2).sqrt()
+            # Stacked, the powers are taken once, and not for every element.
+            size, scale = torch.stack([1 / (1 - beta1**count), (1 - beta2**count).rsqrt()])
+            x.sub_(rate * (size * mean / (scale * spread + group["eps"]) + cut))
+
+    # Zeros, since tracing a grad of None corrupts what torch 2.13 compiles afterwards.
+    adam.step, adam.zero_grad = step, lambda set_to_none=True: [x.grad.zero_() for x in weights]
+    return groups
 
 
 # ---- Saved files ---------------------------------------------------------------------------------

@@ -5,6 +5,7 @@ import sys
 
 import hypothesis
 import pytest
+import torch
 
 import probes
 from harness import SCRIPTS, flags, settings
@@ -101,6 +102,16 @@ def refusal(main):
         return message
 
     return call
+
+
+@pytest.fixture
+def tracing_only(monkeypatch):
+    """torch.compile traces as ever, but builds no C++, which is most of its time."""
+
+    def trace(function, options, original=torch.compile, **given):
+        return original(function, backend="aot_eager", **given)
+
+    monkeypatch.setattr(torch, "compile", trace)
 
 
 @pytest.fixture

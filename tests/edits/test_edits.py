@@ -251,11 +251,18 @@ def test_readme_diff_is_munchausen_dqn(edited):
     copy.train_with_a_stop()
 
 
-@only(dqn, ppo_continuous, sac)  # compiling is slow, and the other two are built like these
-def test_edits_hold_under_compile(script, edited):
+@pytest.mark.parametrize(  # compiling is slow, and the other scripts are built like these
+    "script, pieces",
+    [(dqn, False), (ppo_continuous, False), (sac, False), (dqn, True)],
+    ids=["dqn", "ppo_continuous", "sac", "in pieces"],
+)
+def test_edits_hold_under_compile(script, edited, pieces, request, capsys):
     """One copy has every edit that goes into the graph but dropout, whose masks would differ."""
     layers = (editing.batch_norm, editing.hook)
-    learning = (editing.read_gradients, editing.new_parts, editing.loss_term)
+    learning = [editing.read_gradients, editing.loss_term]
+    if pieces:  # a scheduler wraps its optimiser's step
+        learning.insert(1, editing.new_parts)
+        request.getfixturevalue("tracing_only")
     copy = edited(
         *layers, *learning, editing.small_rewards, editing.cost_critic, editing.args_subclass
     )
@@ -266,7 +273,9 @@ def test_edits_hold_under_compile(script, edited):
     check_hooked_layers(copy)
     check_batch_norm(copy)
     check_gradients(copy)
-    check_new_parts(fast.agent)
+    assert ("in pieces" in "".join(capsys.readouterr())) == pieces
+    if pieces:
+        check_new_parts(fast.agent)
     close = partial(torch.testing.assert_close, rtol=1e-2, atol=1e-4)
     close(*(run.agent.charts["losses/penalty"] for run in (fast, plain)))
     close(weights(fast.dir), weights(plain.dir))

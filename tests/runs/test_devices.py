@@ -32,11 +32,12 @@ def last_batch(script, train, device):
 
 @COMPILER
 @pytest.mark.parametrize("script, device", COMPILED)
-def test_compiled_and_plain_updates_agree(script, train, device):
+def test_compiled_and_plain_updates_agree(script, train, device, capsys):
     graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
     # Whole runs, so that schedules and fresh noise must reach the compiled code.
     runs = [train(RANDOM, device=device, compile=compile) for compile in (True, False)]
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > graphs
+    assert ("in pieces" in "".join(capsys.readouterr())) == (script is ppo_recurrent)  # its LSTM
     close(*(weights(run.dir) for run in runs))
     close(*(weights(train(resume=run.dir, total_timesteps=72).dir) for run in runs))
 

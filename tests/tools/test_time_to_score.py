@@ -15,9 +15,7 @@ from suites import RESULTS
 from workloads import Finished
 
 # Every episode of CartPole lasts 8 steps or more, and none more than 500.
-SHORT = replace(
-    GOALS["rainbow-acrobot"], env_id="CartPole-v1", frequency=20, episodes=2, budget=70
-)
+SHORT = replace(GOALS["rainbow-acrobot"], env_id="CartPole-v1", frequency=20, episodes=2, budget=70)
 
 
 @pytest.mark.parametrize(

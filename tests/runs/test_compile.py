@@ -1,0 +1,96 @@
+"""--compile's one graph is the plain update, and gives way wherever it would not be."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import dqn
+from harness import only, weights
+from probes import RANDOM
+
+pytestmark = [only(dqn), pytest.mark.usefixtures("tracing_only")]  # all share compile_learn's text
+
+
+@pytest.mark.parametrize("decay", [0, 0.5])
+@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.AdamW])
+def test_traceable_step_is_adams_own(script, kind, decay):
+    torch.manual_seed(0)
+    networks = [stock := nn.Linear(3, 2), copy.deepcopy(stock)]
+    inputs, states = torch.randn(6, 4, 3), []
+    for network in networks:
+        groups = [{"params": [network.weight], "lr": 0.3}, {"params": [network.bias]}]
+        adam = kind(groups, lr=0.1, betas=(0.7, 0.9), eps=0.01, weight_decay=decay)
+        for step, batch in enumerate(inputs):
+            if step == 1 and network is not stock:
+                assert script.traceable(adam) == adam.param_groups
+            network.bias.requires_grad_(step < 4)
+            adam.zero_grad()
+            network(batch).square().mean().backward()
+            adam.step()
+        states.append((network.state_dict(), adam.state_dict()["state"]))
+    torch.testing.assert_close(*states)
+
+
+def flip(weight):
+    weight.grad.neg_()
+
+
+def gradient_hook(agent):
+    agent.weights[0].register_hook(torch.neg)
+
+
+def hook_after_the_gradient(agent):
+    agent.weights[0].register_post_accumulate_grad_hook(flip)
+
+
+def step_hook(agent):
+    agent.optimizer.register_step_pre_hook(lambda *_: flip(agent.weights[0]))
+
+
+def weight_out_of_the_loss(agent):
+    agent.unused = nn.Parameter(torch.ones(()))
+    agent.optimizer = torch.optim.AdamW([*agent.weights, agent.unused], weight_decay=100)
+
+
+def break_between_forward_and_backward(agent):
+    agent.online.register_forward_hook(lambda *_: torch._dynamo.graph_break())
+
+
+def optimiser(kind, **options):
+    return lambda agent: setattr(agent, "optimizer", kind(agent.weights, **options))
+
+
+EDITS = {
+    edit.__name__: edit
+    for edit in (
+        gradient_hook,
+        hook_after_the_gradient,
+        step_hook,
+        weight_out_of_the_loss,
+        break_between_forward_and_backward,
+    )
+}
+EDITS["RMSprop"] = optimiser(torch.optim.RMSprop)
+EDITS["amsgrad"] = optimiser(torch.optim.Adam, amsgrad=True, betas=(0.9, 0.5))
+EDITS["maximize"] = optimiser(torch.optim.Adam, maximize=True)
+
+
+@pytest.mark.parametrize("edit", EDITS.values(), ids=EDITS)
+def test_edit_that_one_graph_would_miss_is_compiled_in_pieces(
+    script, train, edit, monkeypatch, capsys
+):
+    def edited_init(agent, *arguments, original=script.Agent.__init__):
+        original(agent, *arguments)
+        edit(agent)
+
+    monkeypatch.setattr(script.Agent, "__init__", edited_init)
+    fast, plain = (train(RANDOM, compile=compile) for compile in (True, False))
+    assert "".join(capsys.readouterr()).count("Compiling in pieces") == 1
+    torch.testing.assert_close(weights(fast.dir), weights(plain.dir))
+
+
+def test_compiling_leaves_the_compiler_sound(script, train):
+    train(RANDOM, compile=True)
+    assert torch._dynamo.variables.ConstantVariable.create(None).source is None
