@@ -40,12 +40,12 @@ Differences from the paper, and why:
   which shows distant consequences sooner, and the learning rate falls, so that the policy settles.
 - Except on Atari, rewards are not clipped and the support is not ±10: it widens to hold the returns
   seen. With that, and normalised vectors, a task may be in any units. The replay stays raw.
-- --layer-norm, which the MinAtar preset has, normalises each stream's hidden layer before its ReLU
-  (as PQN does, Gallici et al. 2024). Without it, many units fall dormant and learning is slower.
-- That preset also has --weight-decay, without which the weights and their noise σ only grow.
-- There ω is 0.2 (Clark et al. 2024, https://arxiv.org/abs/2411.03820) and β is 1 throughout. At the
-  paper's 0.5 and 0.4, the weighted loss meets a rare death three times too often, and learns those
-  odds. At 0.5 and 1, the largest weight makes the step's size swing from batch to batch.
+- Except on Atari, LayerNorm comes before each stream's ReLU (as in PQN, Gallici et al. 2024), or
+  many units fall dormant. σ0 is smaller, and updates are fewer and larger, which takes less time.
+- There, too, ω is 0.2 (Clark et al. 2024, https://arxiv.org/abs/2411.03820) and β is always 1. At
+  the paper's 0.5 and 0.4, the weighted loss meets a rare death three times too often, and learns
+  those odds. At 0.5 and 1, the largest weight makes the step's size swing from batch to batch.
+- The MinAtar preset has --weight-decay, without which the weights and their noise σ only grow.
 - --apex-epsilons explores as Ape-X does (Horgan et al. 2018). A lone environment gets 0.4.
 - With --action-masks, acting and the target's choice of next action keep to the allowed ones.
 - Deterministic evaluation uses no noise; stochastic evaluation draws it for every action.
@@ -79,11 +79,11 @@ class Args:
     """Train Rainbow. A timestep is one action in one environment; counts sum over environments."""
 
     hidden_sizes: tuple[Count, ...] = (128, 128)  # layer widths; the last is each stream's
-    layer_norm: bool = False  # LayerNorm before the last hidden ReLU, which keeps its units alive
+    layer_norm: bool = True  # LayerNorm before the last hidden ReLU, which keeps its units alive
     buffer_size: Count = 100_000  # observations kept for replay (N)
-    batch_size: Count = 64  # transitions in an update
-    learning_starts: Whole = 3_000  # timesteps of random actions before the first update
-    train_frequency: Count = 4  # timesteps between updates
+    batch_size: Count = 128  # transitions in an update
+    learning_starts: Whole = 1_000  # timesteps of random actions before the first update
+    train_frequency: Count = 8  # timesteps between updates
     target_network_frequency: Count = 300  # timesteps, not updates, between target copies (C)
     tau: Share = 1.0  # how far the target network moves in a copy; the paper's is 1
     gamma: Share = 0.99  # discount for each timestep (γ)
@@ -99,12 +99,12 @@ class Args:
     apex_epsilons: bool = False  # instead, a fixed ε for each environment, from 0.4 down to 0.4⁸
     double: bool = True  # double Q-learning: the online network picks the next action
     noisy: bool = True  # explore by noise in the weights; --no-noisy is ε-greedy
-    noisy_std: Positive = 0.5  # the noise's scale at the start (σ0)
+    noisy_std: Positive = 0.25  # the noise's scale at the start (σ0)
     dueling: bool = True  # separate streams for the state's value and the actions' advantages
     n_step: Count = 7  # rewards summed before bootstrapping (n)
     prioritized: bool = True  # replay transitions by their loss; --no-prioritized is uniform
-    priority_exponent: Share = 0.5  # 0 is uniform, 1 in proportion to the loss (ω)
-    start_beta: Share = 0.4  # importance-sampling exponent, which rises to 1 (β)
+    priority_exponent: Share = 0.2  # 0 is uniform, 1 in proportion to the loss (ω)
+    start_beta: Share = 1.0  # importance-sampling exponent, which if lower rises to 1 (β)
     distributional: bool = True  # learn the return's distribution, not only its mean
     n_atoms: Count = 51  # points in the distribution's support (N_atoms)
     v_min: float | None = None  # the lowest discounted return in the support; None follows the task
@@ -156,17 +156,16 @@ ALGORITHM = "rainbow"
 PRESETS: dict[str, dict[str, Any]] = {"vector": {}}  # defaults, which any flag overrides
 RAW = dict(norm_obs=False, norm_reward=False, huber_delta=1.0, n_step=3)  # for games
 PRESETS["minatar"] = RAW | dict(  # dqn.py's 128 hidden units are split between the two streams
-    total_timesteps=1_000_000, hidden_sizes=(64,), layer_norm=True, noisy_std=0.1, batch_size=128,
+    total_timesteps=1_000_000, hidden_sizes=(64,), noisy_std=0.1, weight_decay=0.3, num_envs=16,
     learning_starts=5_000, train_frequency=16, target_network_frequency=500, adam_eps=1e-6,
-    exploration_fraction=0.1, weight_decay=0.3, priority_exponent=0.2, start_beta=1.0, num_envs=16,
-    v_min=0.0,  # no MinAtar reward is negative
+    exploration_fraction=0.1, v_min=0.0,  # no MinAtar reward is negative
 )  # fmt: skip
 PRESETS["atari"] = RAW | dict(
     total_timesteps=50_000_000, eval_max_steps=27_000, checkpoint_frequency=500_000,
     clip_rewards=True, terminal_on_life_loss=True, hidden_sizes=(512,), v_min=-10.0, v_max=10.0,
     buffer_size=1_000_000, batch_size=32, learning_starts=20_000, target_network_frequency=8_000,
-    learning_rate=6.25e-5, anneal_lr=False, adam_eps=1.5e-4, end_e=0.01,
-    exploration_fraction=0.00125,
+    learning_rate=6.25e-5, anneal_lr=False, adam_eps=1.5e-4, layer_norm=False, train_frequency=4,
+    noisy_std=0.5, priority_exponent=0.5, start_beta=0.4, end_e=0.01, exploration_fraction=0.00125,
 )  # fmt: skip
 PRESETS["atari-100k"] = PRESETS["atari"] | dict(  # data-efficient Rainbow, van Hasselt et al. 2019
     total_timesteps=100_000, checkpoint_frequency=20_000, exploration_fraction=0.1,
