@@ -24,13 +24,14 @@ SCRIPTS = [ppo_continuous, ppo_discrete, ppo_recurrent, sac, dqn, rainbow]
 PPOS = [ppo_continuous, ppo_discrete, ppo_recurrent]
 ROLLOUT = dict(num_steps=24, num_minibatches=2, update_epochs=2)
 REPLAY = dict(learning_starts=16, batch_size=8, buffer_size=2000)
+PAPER = dict(train_frequency=4, priority_exponent=0.5, start_beta=0.4)  # of the worked values
 SMALL = {
     ppo_continuous: ROLLOUT | dict(num_envs=1),
     ppo_discrete: ROLLOUT | dict(num_envs=1),
     ppo_recurrent: ROLLOUT | dict(num_envs=1, memory_size=8, sequence_length=4),
     sac: REPLAY,
     dqn: REPLAY | dict(target_network_frequency=10),
-    rainbow: REPLAY | dict(target_network_frequency=10, n_step=3),
+    rainbow: REPLAY | PAPER | dict(target_network_frequency=10, n_step=3),
 }
 FIT_PPO = dict(
     total_timesteps=2400, num_steps=40, update_epochs=4, learning_rate=2e-2, norm_reward=False

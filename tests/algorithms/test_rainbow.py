@@ -10,7 +10,7 @@ from torch import tensor
 
 import probes
 import rainbow
-from harness import ready_slots, stored, weights
+from harness import PAPER, ready_slots, stored, weights
 from pieces import replay_of, transition
 
 
@@ -20,7 +20,7 @@ def script():
 
 
 def replay_with(rewards, terminal=True):
-    replay = replay_of(rainbow, rainbow.Args(gamma=0.5, n_step=3))
+    replay = replay_of(rainbow, rainbow.Args(gamma=0.5, n_step=3, **PAPER))
     add_episode(replay, rewards, terminal)
     return replay
 
@@ -226,6 +226,15 @@ def test_charts_of_the_noise_and_the_priorities(train):
     spread = priorities.std() / priorities.mean()
     assert run.agent.charts["losses/noise_scale"] == pytest.approx(0.4 / 16**0.5)
     assert run.agent.charts["losses/priority_spread"] == pytest.approx(spread) and spread > 0
+
+
+def test_atari_preset_has_the_papers_values():
+    """Table 1 of Hessel et al., with its frames divided by 4."""
+    table = dict(learning_starts=20_000, learning_rate=6.25e-5, adam_eps=1.5e-4, noisy_std=0.5)
+    table |= PAPER | dict(target_network_frequency=8_000, n_step=3, n_atoms=51, v_min=-10, v_max=10)
+    args = rainbow.Args(env_id="ALE/Pong-v5")
+    assert {name: getattr(args, name) for name in table} == table
+    assert not (args.layer_norm or args.weight_decay)
 
 
 def test_atari_100k_preset():
