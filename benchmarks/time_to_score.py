@@ -50,10 +50,11 @@ def race(goal: str, library: str, seed: int, file: Path) -> None:
 
 def summary(files: list[Path]) -> tuple[bool, float, str]:
     """Whether the median run missed the goal, its seconds, and the table's cell."""
-    if not all(file.exists() for file in files):
-        return True, math.nan, "not run"
     times, cells = [], []
     for file in files:
+        if not file.exists():
+            cells.append("not run")
+            continue
         try:
             (row,) = csv.DictReader(file.read_text("utf-8-sig").splitlines())
             reached, seconds, steps = (float(row[x]) for x in ("reached", "seconds", "timesteps"))
@@ -62,7 +63,8 @@ def summary(files: list[Path]) -> tuple[bool, float, str]:
         times.append((not reached, seconds))
         spent = f"{seconds:,.0f} s ({steps / 1000:,.0f}k)"
         cells.append(spent if reached else f"not by {spent}")
-    return *sorted(times)[len(times) // 2], " / ".join(cells)
+    median = sorted(times)[len(times) // 2] if len(times) == len(files) else (True, math.nan)
+    return *median, " / ".join(cells) if times else "not run"
 
 
 def table(results: Path) -> str:

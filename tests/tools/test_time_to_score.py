@@ -54,6 +54,7 @@ def test_script_runs_to_the_goal_or_its_budget(score, timesteps, evaluations):
     [
         ("1,90 1,30 0,900", "90 s (2k) / 30 s (2k) / not by 900 s (2k) | 4.5× |"),
         ("1,90 0,910 0,900", "90 s (2k) / not by 910 s (2k) / not by 900 s (2k) | over 45.0× |"),
+        ("1,90 1,30", "90 s (2k) / 30 s (2k) / not run |  |"),
     ],
 )
 def test_table_compares_medians_and_names_runs_that_missed(peer, cells):
@@ -67,7 +68,7 @@ def test_table_compares_medians_and_names_runs_that_missed(peer, cells):
     assert "| −100 | not run | not run |  |" in table
 
     file.write_text("reached\n")
-    with pytest.raises(SystemExit, match="sac-hopper_sb3_3.csv is damaged"):
+    with pytest.raises(SystemExit, match=f"{file.name} is damaged"):
         time_to_score.table(Path())
 
 
