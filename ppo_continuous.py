@@ -1144,6 +1144,8 @@ def compile_learn(agent: Any) -> None:
         except (errors.TorchDynamoException, errors.FailOnRecompileLimitHit) as error:
             say(f"Compiling in pieces, which gains less: {str(error).splitlines()[0]}")
             torch.compiler.reset()
+        finally:  # tracing a grad of None marks torch 2.13's one None, which breaks later compiles
+            torch._dynamo.variables.ConstantVariable.create(None).source = None
         return (compiled := build())(*batch, **named)
 
     agent.learn = learn
@@ -1172,7 +1174,7 @@ def traceable(adam: Any) -> list[dict]:
             size, scale = torch.stack([1 / (1 - beta1**count), (1 - beta2**count).rsqrt()])
             x.sub_(rate * (size * mean / (scale * spread + group["eps"]) + cut))
 
-    # Zeros, since tracing a grad of None corrupts what torch 2.13 compiles afterwards.
+    # Zeros, since a None that was left in the end would come out as another weight's gradient.
     adam.step, adam.zero_grad = step, lambda set_to_none=True: [x.grad.zero_() for x in weights]
     return groups
 

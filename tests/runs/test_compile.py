@@ -1,6 +1,8 @@
 """--compile's one graph is the plain update, and gives way wherever it would not be."""
 
 import copy
+import inspect
+import textwrap
 
 import pytest
 import torch
@@ -91,6 +93,10 @@ def test_edit_that_one_graph_would_miss_is_compiled_in_pieces(
     torch.testing.assert_close(weights(fast.dir), weights(plain.dir))
 
 
-def test_compiling_leaves_the_compiler_sound(script, train):
-    train(RANDOM, compile=True)
+def test_a_modules_zero_grad_leaves_the_compiler_sound(script, train, monkeypatch):
+    source = textwrap.dedent(inspect.getsource(script.Agent.learn))
+    exec(source.replace("optimizer.zero_grad", "online.zero_grad"), vars(script), edited := {})
+    monkeypatch.setattr(script.Agent, "learn", edited["learn"])
+    plain, *sweep = (weights(train(RANDOM, compile=x).dir) for x in (False, True, True))
+    torch.testing.assert_close(sweep, [plain, plain])
     assert torch._dynamo.variables.ConstantVariable.create(None).source is None
