@@ -1417,7 +1417,7 @@ def compile_learn(agent: Any) -> None:
     torch.compiler.config.cache_key_tag = torch.backends.cpu.get_cpu_capability()
     torch.compiler.reset()  # or a sweep would reach the limit on recompiling
     optimizers = [x for x in parts_of(vars(agent)).values() if isinstance(x, torch.optim.Optimizer)]
-    plain, groups, errors = agent.learn, list[dict](), torch._dynamo.exc
+    plain, adams, errors = agent.learn, list[dict](), torch._dynamo.exc
     build = partial(torch.compile, plain, options={"cpp_wrapper": agent.device.type == "cpu"})
     # Never without fullgraph: after a break, a traced backward() does nothing, in silence.
     compiled = torch._dynamo.config.patch(trace_autograd_ops=True)(build(fullgraph=True))
@@ -1427,15 +1427,17 @@ def compile_learn(agent: Any) -> None:
         if optimizers:  # a plain step makes their state, and shows which weights get gradients
             outputs = plain(*batch, **named)
             while optimizers:
-                groups.extend(traceable(optimizers.pop()))
+                adams.extend(traceable(optimizers.pop()))
             return outputs
-        for group in groups:
+        for group in (x for adam in adams for x in adam["param_groups"]):
             group["lr"] = torch.as_tensor(group["lr"])  # each new float would recompile
         try:
             return compiled(*batch, **named)
         except (errors.TorchDynamoException, errors.FailOnRecompileLimitHit) as error:
             say(f"Compiling in pieces, which gains less: {str(error).splitlines()[0]}")
             torch.compiler.reset()
+            while adams:  # back to torch's own step, which can make new state
+                del adams[-1]["step"], adams.pop()["zero_grad"]
         finally:  # tracing a grad of None marks torch 2.13's one None, which breaks later compiles
             torch._dynamo.variables.ConstantVariable.create(None).source = None
         return (compiled := build())(*batch, **named)
@@ -1445,18 +1447,18 @@ def compile_learn(agent: Any) -> None:
 
 def traceable(adam: Any) -> list[dict]:
     """Gives a stock Adam the same step without its bookkeeping, which would break the graph."""
-    groups, state = adam.param_groups, adam.state
-    weights = [x for group in groups for x in group["params"]]
-    extras = [x for name, x in vars(adam).items() if name.endswith(("hooks", "step"))]
+    held, weights = vars(adam), [x for group in adam.param_groups for x in group["params"]]
+    extras = [x for name, x in held.items() if name.endswith(("hooks", "step"))]
     extras += [x._backward_hooks or x._post_accumulate_grad_hooks for x in weights]
-    extras += [x.grad is None or x not in state for x in weights]
-    extras += [x.get("amsgrad") or x.get("maximize") for x in groups]
+    extras += [x.grad is None or x not in adam.state for x in weights]
+    extras += [x.get("amsgrad") or x.get("maximize") for x in adam.param_groups]
     if type(adam) not in (torch.optim.Adam, torch.optim.AdamW) or any(extras):
         adam.step = torch.compiler.disable(adam.step)
         return []
 
     @torch.no_grad()
     def step() -> None:
+        groups, state = held["param_groups"], held["state"]  # load_state_dict replaces both
         for group, x in [(y, x) for y in groups for x in y["params"] if x.requires_grad]:
             rate, (beta1, beta2), decay = group["lr"], group["betas"], group["weight_decay"] * x
             grad, cut = (x.grad, decay) if group["decoupled_weight_decay"] else (x.grad + decay, 0)
@@ -1468,7 +1470,7 @@ def traceable(adam: Any) -> list[dict]:
 
     # Zeros, since a None that was left in the end would come out as another weight's gradient.
     adam.step, adam.zero_grad = step, lambda set_to_none=True: [x.grad.zero_() for x in weights]
-    return groups
+    return [held]
 
 
 # ---- Saved files ---------------------------------------------------------------------------------
