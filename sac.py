@@ -24,9 +24,9 @@ From the paper to the code:
 Differences from the paper, and why:
 
 - A time limit is no ending: the transition keeps its discount and its true next observation.
-- The first actions are uniformly random, so that learning starts from varied data. Each is held for
-  about 20 timesteps: independent ones cancel out, and never reach MountainCar's goal. Eberhard et
-  al. 2023 show the same of correlated noise in the policy, which stays independent here.
+- The first actions are uniformly random, so that learning starts from varied data. While at most 1
+  reward in 20 is positive, each is held for about 20 timesteps: independent ones cancel out, and
+  never reach MountainCar's goal (Eberhard et al. 2023). Where rewards are common, holding can harm.
 - Learning rates are 1e-3, not 3e-4, and τ is 0.02, not 0.005, for quicker progress on short
   budgets. Neither has been tuned on long ones.
 - Observations are normalised, and rewards rescaled if they are tiny or huge, so that a task may be
@@ -81,7 +81,7 @@ class Args:
     buffer_size: Count = 1_000_000  # transitions kept for replay
     batch_size: Count = 256  # transitions in an update
     learning_starts: Whole = 2_000  # timesteps of random actions before the first update
-    warm_up_hold: Share = 0.95  # the chance that a random action's dimension stays as it was
+    warm_up_hold: Share = 0.95  # the chance that a random action stays, if the task seldom pays
     updates_per_timestep: Positive = 1.0  # may be a fraction: 0.25 is one update in 4 timesteps
     gamma: Share = 0.99  # discount for each timestep (γ)
     tau: Share = 0.02  # how far the target critics move toward the critics in an update (τ)
@@ -419,6 +419,9 @@ class Replay:
             column[self.added % self.capacity] = value
         self.added += 1
 
+    def seldom_pays(self) -> bool:
+        return bool(np.count_nonzero(self.columns["rewards"][: len(self)] > 0) <= len(self) / 20)
+
     def sample(self, batch_size: int) -> dict[str, np.ndarray]:
         rows = torch.randint(len(self), (batch_size,)).numpy()
         return {name: column.take(rows, axis=0) for name, column in self.columns.items()}
@@ -465,7 +468,8 @@ def train(args: Args, on_evaluation: Any = None, make_env: Any = None) -> dict[s
             while (before := envs.timesteps) < args.total_timesteps:
                 observations = envs.observe()  # after resetting wherever an episode has ended
                 if before < args.learning_starts:
-                    actions = wander(actions, hold=args.warm_up_hold * ~envs.starts)
+                    hold = args.warm_up_hold if replay.seldom_pays() else 0.0
+                    actions = wander(actions, hold * ~envs.starts)
                 else:
                     actions = agent.act(observations)
                 transitions = envs.step(actions)  # one from each environment that took a step
