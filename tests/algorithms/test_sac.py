@@ -55,16 +55,24 @@ def test_warm_up_and_policy_actions_are_stored_in_the_same_units(train):
 
 
 def test_warm_up_actions_are_uniform_and_held_within_an_episode(train):
-    probe, steps = {"actions": "uneven", "lengths": [50]}, 4_000
-    actions = stored(train(probe, learning_starts=steps, total_timesteps=steps, buffer_size=steps))[
-        1
-    ]
+    probe, steps = {"actions": "uneven", "lengths": [50], "rewards": [-1.0]}, 4_000
+    run = train(probe, learning_starts=steps, total_timesteps=steps, buffer_size=steps)
+    actions = stored(run)[1]
     held = (actions[1:] == actions[:-1]).astype(float)  # [T, 2]
     assert not held[49::50].any()
     assert held.mean() == pytest.approx(0.95 * 49 / 50, abs=0.01)
     assert held.prod(1).mean() == pytest.approx(0.95**2 * 49 / 50, abs=0.02)  # each on its own
     drawn = np.unique(actions)
     assert np.quantile(drawn, [0, 0.25, 0.5, 0.75, 1]) == pytest.approx(np.r_[-1:1:5j], abs=0.1)
+
+
+@pytest.mark.parametrize("envs, held", [(1, 0), (19, 0), (20, 0.95)])
+def test_warm_up_is_held_only_where_the_task_seldom_pays(train, envs, held):
+    """Held actions lay HalfCheetah on its back, and it then learns to run that way."""
+    probe, steps = {"rewards": [1.0] + [0.0] * 19}, 40 * envs  # only the first environment pays
+    sizes = dict(learning_starts=steps, total_timesteps=steps, buffer_size=steps, num_envs=envs)
+    actions = stored(train(probe, **sizes))[1]
+    assert (actions[envs:] == actions[:-envs]).mean() == pytest.approx(held, abs=0.03)
 
 
 def test_warm_up_finds_the_goal_that_independent_actions_miss(train):
