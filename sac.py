@@ -43,7 +43,7 @@ Differences from the paper, and why:
   narrow, only their hidden layers have it, it is torch's plain one, and the actor is not delayed.
 - --adam-beta1 is CrossQ's 0.5, as momentum lags behind targets that move at every update.
 - --anneal-lr lowers the rates to zero, so that the last policy is a settled one.
-- --entropy-per-dimension is -0.5, not -1. At -1, α can collapse, which ends exploration at the
+- --entropy-per-dimension is -0.25, not -1. At -1, α can collapse, which ends exploration at the
   first safe policy: Hopper stands still.
 """
 
@@ -136,7 +136,7 @@ ALGORITHM = "sac"
 PRESETS: dict[str, dict[str, Any]] = {"standard": {}}
 PRESETS["short-budget"] = dict(total_timesteps=100_000, hidden_sizes=(128, 128), batch_size=128)
 PRESETS["short-budget"] |= dict(crossq=True, adam_beta1=0.5, anneal_lr=True)
-PRESETS["short-budget"] |= dict(entropy_per_dimension=-0.5)
+PRESETS["short-budget"] |= dict(entropy_per_dimension=-0.25)
 FIXED_ON_RESUME = """hidden_sizes crossq convolutions pad_images frame_stack norm_obs norm_reward
     buffer_size gamma bootstrap_timelimit""".split()  # the networks or the replay are built on them
 

@@ -175,7 +175,7 @@ def test_momentum_of_one_is_refused(refusal):
     assert "--adam-beta1" in refusal(**settings(sac, adam_beta1=1))
 
 
-@pytest.mark.parametrize("given, target", [({}, -2), ({"preset": "short-budget"}, -1)])
+@pytest.mark.parametrize("given, target", [({}, -2), ({"preset": "short-budget"}, -0.5)])
 def test_entropy_target_counts_each_action_dimension(train, given, target):
     assert train({"actions": "uneven"}, **given).agent.target_entropy == target
 
