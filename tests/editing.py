@@ -183,7 +183,7 @@ def cost_critic(source):
         signs = torch.tensor([info["positive"] for info in envs.infos])
         guesses = agent.cost_critic(signs.long())[:, 0]
         agent.cost_optimizer.zero_grad()
-        (guesses - torch.tensor(COSTS[-1])).square().mean().backward()
+        (guesses - torch.tensor(COSTS[-1])).square().amax().backward()  # exact in one step
         agent.cost_optimizer.step()
         """
     source.insert("above Agent", "COSTS = []")
