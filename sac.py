@@ -24,9 +24,10 @@ From the paper to the code:
 Differences from the paper, and why:
 
 - A time limit is no ending: the transition keeps its discount and its true next observation.
-- The first actions are uniformly random, so that learning starts from varied data. While at most 1
-  reward in 20 is positive, each is held for about 20 timesteps: independent ones cancel out, and
-  never reach MountainCar's goal (Eberhard et al. 2023). Where rewards are common, holding can harm.
+- The first 10,000 actions are uniformly random, so that learning starts from varied data. After
+  only 2,000, HalfCheetah often learns to run on its back.
+- While at most 1 reward in 20 is positive, each of those actions is held for about 20 timesteps.
+  Independent ones cancel out, and never reach MountainCar's goal (Eberhard et al. 2023).
 - Learning rates are 1e-3, not 3e-4, and τ is 0.02, not 0.005, for quicker progress on short
   budgets. Neither has been tuned on long ones.
 - Observations are normalised, and rewards rescaled if they are tiny or huge, so that a task may be
@@ -80,7 +81,7 @@ class Args:
     crossq: bool = False  # batch norm in the critics, in place of target critics and τ
     buffer_size: Count = 1_000_000  # transitions kept for replay
     batch_size: Count = 256  # transitions in an update
-    learning_starts: Whole = 2_000  # timesteps of random actions before the first update
+    learning_starts: Whole = 10_000  # timesteps of random actions; 2,000 if the budget is < 20,000
     warm_up_hold: Share = 0.95  # the chance that a random action stays, if the task seldom pays
     updates_per_timestep: Positive = 1.0  # may be a fraction: 0.25 is one update in 4 timesteps
     gamma: Share = 0.99  # discount for each timestep (γ)
@@ -125,8 +126,10 @@ class Args:
     def __init__(self, **given: Any) -> None:
         """What is given wins, then the settings of a run being opened, and then the preset."""
         name = given.pop("preset", "auto").replace("auto", "standard")
-        units = {"norm_reward": given.get("autotune", True)}  # a fixed α is in the rewards' units
-        fill_settings(self, given, PRESETS[name] | {"preset": name} | units)
+        fitted = {"norm_reward": given.get("autotune", True)}  # a fixed α is in the rewards' units
+        if (PRESETS[name] | given).get("total_timesteps", self.total_timesteps) < 20_000:
+            fitted["learning_starts"] = min(self.learning_starts, 2_000)  # leave time to learn
+        fill_settings(self, given, PRESETS[name] | {"preset": name} | fitted)
 
     def __init_subclass__(cls) -> None:
         cls.__init__ = Args.__init__  # type: ignore[method-assign]  # or @dataclass writes its own

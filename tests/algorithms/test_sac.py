@@ -75,6 +75,22 @@ def test_warm_up_is_held_only_where_the_task_seldom_pays(train, envs, held):
     assert (actions[envs:] == actions[:-envs]).mean() == pytest.approx(held, abs=0.03)
 
 
+@pytest.mark.parametrize(
+    "given, timesteps",
+    [
+        ({}, 2_000),
+        ({"total_timesteps": 19_999}, 2_000),
+        ({"total_timesteps": 2e4}, 10_000),
+        ({"preset": "short-budget"}, 10_000),
+        ({"preset": "short-budget", "total_timesteps": 5_000}, 2_000),
+        ({"learning_starts": 10_000, "total_timesteps": 15_000}, 10_000),
+    ],
+)
+def test_warm_up_is_long_where_the_budget_has_room(given, timesteps):
+    """After only two random episodes, HalfCheetah's replay fills with running on its back."""
+    assert sac.Args(**given).learning_starts == timesteps
+
+
 def test_warm_up_finds_the_goal_that_independent_actions_miss(train):
     def goals(**changes):
         task = dict(env_id="MountainCarContinuous-v0", env_kwargs={}, buffer_size=steps)
