@@ -37,7 +37,7 @@ Differences from the paper, and why:
 - Actions are in [-1, 1], and `envs.step` stretches them to the environment's bounds. So the entropy
   target, minus the number of action dimensions, means the same on every task.
 
---preset short-budget is for about 100,000 timesteps. It has smaller networks and batches, and:
+--preset short-budget is for about 100,000 timesteps. It has smaller batches, and:
 
 - --crossq (Bhatt et al. 2024, https://arxiv.org/abs/1902.05605) drops the target critics, whose lag
   slows learning, and steadies the critics with batch norm. Unlike that paper's, the critics are
@@ -137,7 +137,7 @@ class Args:
 
 ALGORITHM = "sac"
 PRESETS: dict[str, dict[str, Any]] = {"standard": {}}
-PRESETS["short-budget"] = dict(total_timesteps=100_000, hidden_sizes=(128, 128), batch_size=128)
+PRESETS["short-budget"] = dict(total_timesteps=100_000, batch_size=128)
 PRESETS["short-budget"] |= dict(crossq=True, adam_beta1=0.5, anneal_lr=True)
 PRESETS["short-budget"] |= dict(entropy_per_dimension=-0.25)
 FIXED_ON_RESUME = """hidden_sizes crossq convolutions pad_images frame_stack norm_obs norm_reward
