@@ -86,7 +86,7 @@ SUITES: dict[str, list[Setup]] = {
     ],
     "ablation": both(*ABLATION_TASK, MINATAR_FLAGS)
     + [Setup(name, "rainbow", *ABLATION_TASK, MINATAR_FLAGS + x) for name, x in ABLATIONS.items()],
-    "ppo": [Setup("PPO", "ppo_continuous", env, 1_000_000, 5, ("--compile",)) for env in MUJOCO],
+    "ppo": [Setup("PPO", "ppo_continuous", env, 1_000_000, 3) for env in MUJOCO],
     "ppo-discrete": [Setup("PPO", "ppo_discrete", *task) for task in PPO_DISCRETE],
     "memory": memory(HIDDEN, "CartPoleNoVel-v1", "ppo_discrete")
     + memory(HIDDEN, "PendulumNoVel-v1", "ppo_continuous")

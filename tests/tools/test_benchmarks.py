@@ -198,7 +198,7 @@ def test_report_shows_each_seed_and_marks_missing_ones(capsys):
         path.write_text(f"deterministic,stochastic,train_seconds,curve\n{row}\n")
     report.main(RESULTS)
     printed = capsys.readouterr().out
-    each = "10.0 / not run / 30.0 / not run / not run"
+    each = "10.0 / not run / 30.0"
     expected = f"20.0 (10.0 to 30.0) | {each} | 6.0 | 2.0 (1.0 to 3.0) | 1.5 |"
     assert f"| HalfCheetah-v5 | PPO | {expected}" in printed
     assert "| Hopper-v5 | PPO |  | not run / not run /" in printed
