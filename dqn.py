@@ -418,7 +418,7 @@ def scale_rates(optimizer: torch.optim.Optimizer, share: float) -> None:
 
 
 class Agent:
-    """Whatever is held here that has a state_dict, or is a tensor or a number, is saved."""
+    """Whatever is held here that has a state_dict, or is a tensor, array or number, is saved."""
 
     def __init__(self, args: Args, layout: "Layout", actions: "ActionMap") -> None:
         self.args, self.device = args, pick_device(args.device)
@@ -680,7 +680,7 @@ import signal
 import sys
 import time
 from collections import Counter
-from contextlib import AbstractContextManager, ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import MISSING, fields, replace
 from datetime import datetime
 from importlib import import_module
@@ -704,7 +704,7 @@ RunError = gym.error.Error
 # ---- Filling and checking the settings -----------------------------------------------------------
 
 NOT_SAVED = ("run_dir", "resume", "auto_resume", "same_task", "evaluate")
-MADE = "make_env:"  # before the name of a task that a function builds, where an id would be
+MADE = "make_env:"  # the prefix of env_id when a function builds the task
 # The random streams that one --seed gives.
 TRAINING, TRAINING_ENVS, EVALUATION_ENVS, EVALUATION, WORKERS = range(5)
 
@@ -730,7 +730,7 @@ def fill_settings(args: Args, given: dict[str, Any]) -> None:
     saved_id = saved.get("env_id", "")
     same_ids = (saved_id, saved_id.removeprefix(MADE))
     another_id = "env_id" in given and given["env_id"] not in same_ids
-    if another_id and not given.get("same_task"):  # the saved arguments are not for this one
+    if another_id and not given.get("same_task"):  # the saved kwargs are the old environment's
         for name in ("env_kwargs", "eval_env_id", "eval_env_kwargs"):
             saved.pop(name, None)
     for name in ("env_kwargs", "eval_env_kwargs"):
@@ -748,7 +748,7 @@ def plain_setting(name: str, value: Any) -> Any:
         raise RunError(f"""{flag_of(name)} must be a JSON object, such as '{{"g": 9.81}}'.""")
     if name in ("run_dir", "resume", "evaluate", "init_from") and value:
         return os.path.expanduser(value)
-    if isinstance(value, np.number):  # as a sweep gives
+    if isinstance(value, np.generic):  # as a sweep gives
         value = value.item()
     if isinstance(value, float) and value.is_integer():
         if Args.__annotations__.get(name) in (Count, Whole, Whole | None):
@@ -764,7 +764,7 @@ def merged(old: Any, new: Any) -> Any:
 
 
 def saved_settings(settings: dict[str, Any]) -> dict[str, Any]:
-    """The settings of the run that these open, if any."""
+    """The saved settings of the run that --evaluate, --resume or --init-from names."""
     if settings["evaluate"]:  # how a run was trained must not stand in the way of scoring it
         saved = load_file(settings["evaluate"], "policy.pt")["args"]
         episodes = saved["eval_episodes"] or 10
@@ -774,7 +774,7 @@ def saved_settings(settings: dict[str, Any]) -> dict[str, Any]:
         return load_file(settings["resume"], "checkpoint.pt")["args"]
     if settings["init_from"]:
         saved = load_file(settings["init_from"], "policy.pt")["args"]
-        saved.pop("learning_starts", None)  # the warm-up is to suit the new run
+        saved.pop("learning_starts", None)  # a new run picks its own warm-up, if it has one
         known = {name: value for name, value in saved.items() if name in settings}
         return known | {"device": "auto"}
     return {}
@@ -798,24 +798,22 @@ def prepare(args: Args, make_env: Callable | None, make_eval_env: Callable | Non
     """Check the settings, and seed this process."""
     for setting in fields(args):
         check_setting(setting.name, setting.type, getattr(args, setting.name))
-    if (args.auto_resume and not args.run_dir) or (args.resume and args.evaluate):
-        raise RunError("Give one of --resume, --evaluate, and --auto-resume with --run-dir.")
+    if args.auto_resume and not args.run_dir:
+        raise RunError("--auto-resume needs --run-dir.")
+    if args.resume and args.evaluate:
+        raise RunError("Give --resume or --evaluate, not both.")
     if args.eval_episodes == 0 and (args.capture_video or args.eval_frequency or args.evaluate):
         raise RunError("An evaluation needs --eval-episodes of 1 or more.")
     if args.eval_env_kwargs and (make_eval_env or (make_env and not args.eval_env_id)):
-        raise RunError("A function takes no --eval-env-kwargs. Put them in make_eval_env=.")
-    try:  # find out now whether they will come back from a checkpoint
-        file = io.BytesIO()
-        torch.save(settings_of(args), file)
-        torch.load(io.BytesIO(file.getvalue()), weights_only=True)
-    except (pickle.PickleError, AttributeError, TypeError) as error:
-        remedy = "To give the environment any other object, call train(args, make_env=...)."
-        raise RunError(f"Settings hold numbers, text, lists, tuples and dicts. {remedy}") from error
+        cause = "--eval-env-kwargs cannot reach an environment that your function builds."
+        raise RunError(f"{cause} Set them inside make_eval_env=.")
+    remedy = "To give the environment any other object, call train(args, make_env=...)."
+    require_loadable(settings_of(args), "Settings", remedy)
     torch.set_num_threads(args.threads)
     seed_process(args.seed, TRAINING)
     env_id = task_id(args.env_id, Args.env_id, make_env, "make_env")
     eval_env_id = task_id(args.eval_env_id, None, make_eval_env, "make_eval_env")
-    # This makes Args anew, so --auto-resume looks for a checkpoint again.
+    # `replace` fills the settings again, so --auto-resume finds any checkpoint written since.
     args = replace(args, env_id=env_id, eval_env_id=eval_env_id)
     if args.resume and not args.same_task:
         require_same_task(args, load_file(args.resume, "checkpoint.pt")["args"])
@@ -850,6 +848,17 @@ def check_setting(name: str, kind: Any, value: Any) -> None:
             rule, holds = inner
             if np.size(value) == 0 or not all(map(holds, np.ravel(value))):
                 raise RunError(f"{flag_of(name)} must be {rule}, not {value}.")
+
+
+def require_loadable(content: Any, name: str, remedy: str) -> None:
+    """Find out at the start whether this will come back from a checkpoint."""
+    try:
+        file = io.BytesIO()
+        torch.save(content, file)
+        torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+    except (pickle.PickleError, AttributeError, TypeError) as error:
+        rule = f"{name} may hold only numbers, text, lists, tuples and dicts."
+        raise RunError(f"{rule} {remedy}") from error
 
 
 def derive_seeds(count: int, *stream: int) -> list[int]:
@@ -899,7 +908,10 @@ def all_finite(array: np.ndarray) -> bool:
 
 
 def flattened(space: Any, value: Any) -> Any:
-    """gymnasium's flatten, but never a guess. A Box's bounds may be overshot, as they often are."""
+    """gymnasium's flatten, but a wrong shape or a lossy cast is an error.
+
+    A value may lie outside a Box's bounds, as many do.
+    """
     if space.shape is None:  # Text or OneOf
         return spaces.flatten(space, value)
     given = np.asarray(value)
@@ -935,7 +947,8 @@ def image_form(space: gym.Space) -> tuple[tuple[int, ...], int] | None:
     if len(shape) != 3 or sorted(shape)[1] < 3:  # a side is too short for any convolution
         return None
     first, middle, last = shape
-    if first == middle:  # the channels are beside two equal sides, or else at the shorter end
+    # Two equal neighbours are the height and width. Otherwise, the shorter end is the channels.
+    if first == middle:
         return shape, -1
     if middle == last or first < last:
         return shape, -3
@@ -974,7 +987,7 @@ class Layout:
         self.byte_widths = [n if i in self.byte_images else 4 * n for i, n in enumerate(self.sizes)]
         self.size = self.stack * sum(self.byte_widths) // self.dtype.itemsize
         self.blank = torch.from_numpy(np.zeros((1, self.size), self.dtype))
-        # These have an entry for each output of `split`. With no vector, a last one is unused.
+        # These have an entry for each image, and then one for the other features together.
         self.shapes = [part.shape[1:] for part in self.split(self.blank)]
         self.of_bytes = [i in self.byte_images for i in self.images] + [False]
         self.brightest = [brightest(self.parts[i]) for i in self.images] + [1.0]
@@ -994,7 +1007,7 @@ class Layout:
         return np.concatenate(parts)
 
     def split(self, observations: Tensor) -> list[Tensor]:
-        """A batch of flat arrays as floats: [B, C, H, W] for each image, and then any vector."""
+        """A batch of flat arrays as floats: [B, C, H, W] for each image, and then any rest."""
         if not self.images:
             return [observations]
         in_bytes = observations.dtype == torch.uint8  # an exported policy has floats throughout
@@ -1066,7 +1079,7 @@ def read_mask(mask: Any, choices: list[int]) -> np.ndarray:
 
 
 def gym_make(args: Args, render: bool, **defaults: Any) -> Any:
-    """--env-id as one environment or, natively, as all of them."""
+    """Build --env-id: one environment, or the task's own vector environment."""
     module, _, name = args.env_id.rpartition(":")
     kwargs = defaults | args.env_kwargs
     if render:
@@ -1133,7 +1146,11 @@ def source_digest(env: Any) -> str:
 
 
 class Tidy(gym.Wrapper):
-    """Reads what one environment returns, before gymnasium's batching can cast it in silence."""
+    """Reads what one environment returns, before gymnasium's batching can cast it in silence.
+
+    Batching gives each key of `info` the type of its first value, so 0.5 after 0 would be 0. It
+    leaves a tuple alone, so the `info` travels in one, beside the raw reward.
+    """
 
     def __init__(self, make: Callable, args: Args, index: int, main_pid: int) -> None:
         if os.getpid() != main_pid:  # forked workers would all draw the same numbers
@@ -1161,35 +1178,24 @@ class Tidy(gym.Wrapper):
         if not (isinstance(outcome, tuple | list) and isinstance(outcome[-1], dict | None)):
             raise RunError("The environment's reset must return `observation, info`.")
         observation, info = outcome
-        return self.layout.flatten(observation), tidy_info(info or {})
+        return self.layout.flatten(observation), {"pairs": (dict(info or {}), 0.0)}
 
     def step(self, action: Any) -> tuple:
         if isinstance(action, np.integer):  # a Discrete's, which is quicker to check as an int
             action = int(action)
         observation, reward, terminated, truncated, info = self.env.step(action)
-        if info and info.get("discard_step"):
-            return self.blank, 0.0, False, True, {"discard_step": True}
-        info = tidy_info(info or {})
-        if reward is not self.raw_reward:
-            info["raw_reward"] = np.asarray(self.raw_reward, float).item()
-        if not isinstance(reward, float):  # such as an array of one
-            reward = float(np.asarray(reward).item())
-        return self.layout.flatten(observation), reward, bool(terminated), bool(truncated), info
+        info = dict(info or {})  # a copy, as the environment may reuse its own
+        if info.get("discard_step"):
+            return self.blank, 0.0, False, True, {"pairs": (info, 0.0)}
+        frame = self.layout.flatten(observation)
+        pair = (info, as_float(self.raw_reward))
+        return frame, as_float(reward), bool(terminated), bool(truncated), {"pairs": pair}
 
 
-def tidy_info(info: dict) -> dict[str, Any]:
-    """Batching gives a key the type and shape of its first value, so 0.5 after 0 would be 0."""
-    tidy = {}
-    for key, value in info.items():
-        if isinstance(value, (np.ndarray, np.generic)):
-            value = value.tolist()
-        if isinstance(value, int):
-            value = float(value)
-        elif isinstance(value, dict):
-            value = tidy_info(value)
-        if value is not None:  # beside a number, it would become NaN
-            tidy[str(key)] = value
-    return tidy
+def as_float(reward: Any) -> float:
+    if isinstance(reward, float):  # the commonest, by a shorter way
+        return reward
+    return float(np.asarray(reward).item())  # it may be an array of one
 
 
 def vectorize(make: Callable, first: gym.Env | None, args: Args) -> Any:
@@ -1209,6 +1215,61 @@ def vectorize(make: Callable, first: gym.Env | None, args: Args) -> Any:
     if len({id(env.unwrapped) for env in envs.envs}) < args.num_envs:
         raise RunError("make_env gave one environment twice. Build a new one at each call.")
     return envs
+
+
+class Batched(vector.VectorWrapper):
+    """Tidy environments. They give flat frames and a list of infos, and keep the raw rewards."""
+
+    def __init__(self, envs: Any, args: Args) -> None:
+        super().__init__(envs)
+        self.time_limit = envs.get_attr("time_limit")[0]
+        self.digest = envs.get_attr("digest")[0]
+        self.layout = Layout(envs.get_attr("task_space")[0], args)
+
+    def reset(self, *, seed: Any = None, options: Any = None) -> tuple:
+        frames, infos = self.env.reset(seed=seed, options=options)
+        return frames, [pair[0] if pair else {} for pair in infos["pairs"]]  # {} where not reset
+
+    def step(self, actions: Any) -> tuple:
+        frames, rewards, terminated, truncated, infos = self.env.step(actions)
+        own_infos, self.raw_rewards = zip(*infos["pairs"], strict=True)
+        return frames, rewards, terminated, truncated, list(own_infos)
+
+
+class Native(vector.VectorWrapper):
+    """A task's own vector environment, made to give what Batched does."""
+
+    def __init__(self, envs: Any, args: Args) -> None:
+        watched = gym.wrappers.vector.TransformReward(envs, self.note_rewards)
+        super().__init__(gym.wrappers.vector.DictInfoToList(shape_rewards(watched, args)))
+        self.time_limit = envs.spec and envs.spec.kwargs.get("max_episode_steps")
+        self.digest = source_digest(envs)
+        self.layout = Layout(envs.single_observation_space, args)
+        self.batch_space = envs.observation_space
+
+    def note_rewards(self, rewards: Any) -> Any:
+        self.raw_rewards = np.array(rewards)  # as they were before shape_rewards
+        return rewards
+
+    def reset(self, *, seed: Any = None, options: Any = None) -> tuple:
+        # It takes one seed for all its rows, and ale-py's overflows on a large one.
+        seed = None if seed[0] is None else seed[0] % 2**30
+        observations, infos = self.env.reset(seed=seed, options=options)
+        return self.flatten(observations), infos
+
+    def step(self, actions: Any) -> tuple:
+        observations, rewards, terminated, truncated, infos = self.env.step(actions)
+        return self.flatten(observations), rewards, terminated, truncated, infos
+
+    def flatten(self, observations: Any) -> np.ndarray:
+        if not isinstance(self.layout.space, spaces.Box):
+            rows = vector.utils.iterate(self.batch_space, observations)
+            return np.stack([self.layout.flatten(row) for row in rows])
+        try:
+            flat = flattened(self.batch_space, observations)
+        except ValueError as error:
+            raise RunError(f"Observations are not in {self.batch_space}: {error}.") from error
+        return flat.reshape(len(observations), -1).astype(self.layout.dtype, copy=False)
 
 
 # ---- Stepping environments -----------------------------------------------------------------------
@@ -1272,8 +1333,8 @@ class Environments(AbstractContextManager):
     An environment may steer this through its `info`:
 
     - "discard_step", with an ending: the step's outcome is lost, as when a simulator crashes.
-    - "discard_step", with none: a vector environment has no outcome for that row yet. The row's
-      action is kept, and sent again, until it has.
+    - "discard_step", without an ending: a vector environment has no outcome for that row yet. The
+      row's action is kept, and sent again, until it has.
     - "action_taken": the action that was really taken, if it was not the agent's.
     """
 
@@ -1285,30 +1346,23 @@ class Environments(AbstractContextManager):
         self.timesteps = 0
         make = make or partial(make_env, args, render)
         first: Any = None if args.async_envs else make()
-        self.native = isinstance(first, vector.VectorEnv)
-        if self.native:
-            watched = gym.wrappers.vector.TransformReward(first, self.note_rewards)
-            envs = shape_rewards(watched, args)
-            self.time_limit = first.spec and first.spec.kwargs.get("max_episode_steps")
-            self.digest = source_digest(first)
-            self.layout = Layout(first.single_observation_space, args)
+        self.vector: Any
+        if isinstance(first, vector.VectorEnv):
+            self.vector = Native(first, args)
         else:
-            envs = vectorize(make, first, args)
-            self.time_limit = envs.get_attr("time_limit")[0]
-            self.digest = envs.get_attr("digest")[0]
-            self.layout = Layout(envs.get_attr("task_space")[0], args)
-        self.vector: Any = gym.wrappers.vector.DictInfoToList(envs)
-        mode = vector.AutoresetMode(envs.metadata.get("autoreset_mode", "NextStep"))
+            self.vector = Batched(vectorize(make, first, args), args)
+        mode = vector.AutoresetMode(self.vector.metadata.get("autoreset_mode", "NextStep"))
         self.resets_itself = mode != vector.AutoresetMode.DISABLED
-        self.action_map = ActionMap(envs.single_action_space)
+        self.layout = self.vector.layout
+        try:
+            self.action_map = ActionMap(self.vector.single_action_space)
+        except RunError:
+            self.vector.close()  # or a simulator would keep its port
+            raise
         self.history = args.frame_stack  # frames in an observation
         if not self.make and family(args.env_id) == "atari" and args.frame_stack == 1:
             self.history = self.layout.parts[0].shape[0]  # which the environment has stacked
         self.frame_size = self.layout.size // self.history
-
-    def note_rewards(self, rewards: Any) -> Any:
-        self.raw_rewards = np.array(rewards)  # as they were before shape_rewards
-        return rewards
 
     def restart(self, seeds: Iterator[int]) -> None:
         """Drop the episodes in progress. The next ones to start take these seeds."""
@@ -1337,37 +1391,19 @@ class Environments(AbstractContextManager):
     def observe(self) -> Tensor:
         """The observations to act on, after a reset wherever one is needed."""
         if self.restarting or (not self.resets_itself and np.count_nonzero(self.over)):
-            seeds: Any = [next(self.seeds, None) if over else None for over in self.over]
-            if self.native:  # it takes one seed, and ale-py's overflows on a large one
-                seeds = None if seeds[0] is None else seeds[0] % 2**30
+            seeds = [next(self.seeds, None) if over else None for over in self.over]
             options = None if self.over.all() else {"reset_mask": self.over.copy()}
-            observations, infos = self.stop.during(self.vector.reset, seed=seeds, options=options)
+            frames, infos = self.stop.during(self.vector.reset, seed=seeds, options=options)
             self.restarting = False
-            self.start_episodes(self.over, self.frames_of(observations), infos)
+            self.start_episodes(self.over, frames, infos)
         return torch.from_numpy(self.observations).to(self.device)
-
-    def frames_of(self, observations: Any) -> np.ndarray:
-        """The newest frame in each row, flat. Atari's rows come with the earlier ones too."""
-        if not self.native:  # Tidy has flattened them
-            return observations[:, -self.frame_size :]
-        space = self.vector.observation_space
-        if isinstance(self.layout.space, spaces.Box):
-            try:
-                flat = flattened(space, observations).reshape(self.vector.num_envs, -1)
-            except ValueError as error:
-                raise RunError(f"Observations are not in {space}: {error}.") from error
-        else:
-            flat = np.stack(
-                list(map(self.layout.flatten, vector.utils.iterate(space, observations)))
-            )
-        return flat[:, -self.frame_size :].astype(self.layout.dtype, copy=False)
 
     def start_episodes(self, rows: np.ndarray, frames: np.ndarray, infos: list[dict]) -> None:
         # A discard_step says that no episode has started there yet.
         started = [env for env in rows.nonzero()[0].tolist() if not infos[env].get("discard_step")]
         self.over[started] = False
         self.observations = self.observations.copy()  # as the last Step holds it
-        self.observations[started] = np.concatenate([frames[started]] * self.history, 1)
+        self.observations[started] = np.tile(frames[started, -self.frame_size :], self.history)
         self.allowed = self.next_masks(started, infos)
         if self.args.terminal_on_life_loss:
             self.lives[started] = [infos[env].get("lives", 0) for env in started]
@@ -1377,8 +1413,7 @@ class Environments(AbstractContextManager):
         for env, action in self.pending.items():
             actions[env] = action
         outcome = self.stop.during(self.vector.step, self.action_map.to_env(actions))
-        observations, rewards, terminated, truncated, newest_infos = outcome
-        newest_frames = self.frames_of(observations)
+        newest_frames, rewards, terminated, truncated, newest_infos = outcome
         playing = ~self.over  # in the other rows, this step was only a reset
         ended = playing & np.logical_or(terminated, truncated)
         endings = ended.nonzero()[0].tolist()
@@ -1388,15 +1423,18 @@ class Environments(AbstractContextManager):
         if any(infos):
             valid = self.follow_infos(infos, playing, ended, actions)
 
-        stacks = pushed(self.observations, frames)
+        newest = frames[:, -self.frame_size :]  # Atari's rows come with the earlier frames too
+        stacks = pushed(self.observations, newest)
+        raw_rewards = self.vector.raw_rewards
         timesteps = len(valid)
         if np.count_nonzero(valid) < len(valid):  # the others stay as they were, and earn nothing
             timesteps = int(np.count_nonzero(valid | ended))  # a lost step was taken too
             stacks = np.where(valid[:, None], stacks, self.observations)
             rewards = np.where(valid, rewards, 0)
+            raw_rewards = np.where(valid, raw_rewards, 0)
         first = self.lengths == 0
-        self.count(valid, endings, self.raw(rewards, valid, infos), infos)
-        rewards = rewards.astype(np.float32)
+        self.count(valid, endings, raw_rewards, infos)
+        rewards = np.asarray(rewards).astype(np.float32)
         if not all_finite(rewards):
             raise RunError("Non-finite reward.")
         if self.args.bootstrap_timelimit:
@@ -1426,29 +1464,28 @@ class Environments(AbstractContextManager):
 
         self.observations = stacks
         self.allowed = next_masks
-        if endings:
-            self.over = self.over | ended
+        self.over |= ended
         if np.count_nonzero(reset):
             self.start_episodes(reset, newest_frames, newest_infos)
         self.timesteps += timesteps
         return step
 
     def before_resets(self, endings: list[int], frames: np.ndarray, infos: list[dict]) -> tuple:
-        """What the step led to, which a same-step reset hides, and the rows that were reset."""
-        reset = self.over  # in next-step mode, this step was the reset of those rows
+        """The frames and infos from before any same-step reset, and a mask of the rows reset."""
+        reset = self.over.copy()  # in next-step mode, this step was the reset of those rows
         if not (endings and "final_obs" in infos[endings[0]]):
             return frames, infos, reset
-        frames, infos, reset = frames.copy(), infos.copy(), reset.copy()
+        frames, infos = frames.copy(), infos.copy()
         for env in endings:
             reset[env] = True
-            frames[env] = self.layout.flatten(infos[env]["final_obs"])[-self.frame_size :]
+            frames[env] = self.layout.flatten(infos[env]["final_obs"])
             infos[env] = infos[env].get("final_info", infos[env])
         return frames, infos, reset
 
     def follow_infos(
         self, infos: list[dict], playing: np.ndarray, ended: np.ndarray, actions: np.ndarray
     ) -> np.ndarray:
-        """Give the rows that are transitions, and put any action_taken into `actions`."""
+        """Give a mask of the transitions, note pending actions, and heed any action_taken."""
         valid = playing.copy()
         for env in playing.nonzero()[0].tolist():
             if infos[env].get("discard_step"):
@@ -1471,14 +1508,6 @@ class Environments(AbstractContextManager):
         before = self.lives
         self.lives = np.where(valid, [info.get("lives", 0) for info in infos], before)
         return self.lives < before
-
-    def raw(self, rewards: np.ndarray, valid: np.ndarray, infos: list[dict]) -> Any:
-        """The rewards as they were before shape_rewards."""
-        if self.native:
-            return np.where(valid, self.raw_rewards, 0)
-        if any(infos):
-            return [info.pop("raw_reward", rewards[env]) for env, info in enumerate(infos)]
-        return rewards
 
     def count(self, valid: np.ndarray, endings: list[int], raw: Any, infos: list[dict]) -> None:
         """Add a step to each row's episode, and note those that it finishes."""
@@ -1517,6 +1546,7 @@ class Run:
         self.experience = experience
         name = f"{args.env_id}__{ALGORITHM}__{args.seed}__{datetime.now():%Y%m%d-%H%M%S-%f}"
         self.dir = Path(args.run_dir or args.resume or Path("runs", re.sub(r"[^\w-]", "-", name)))
+        require_loadable(state_of(vars(agent)), "An Agent's state_dicts", "Give arrays as tensors.")
         self.optimizers = optimizer_settings(agent)  # as the flags make them, before any schedule
         self.seconds = 0.0  # of training, before this process
         if args.resume:
@@ -1525,26 +1555,22 @@ class Run:
             inherit(args.init_from, envs, agent)
         envs.timesteps = self.saved_at = agent.timesteps
         envs.restart(iter(derive_seeds(args.num_envs, args.seed, TRAINING_ENVS, envs.timesteps)))
-        self.updates = agent.updates  # of which the charts have been checked
-        # By the clock. The first save is at once, to show that the run can be saved.
+        self.updates = agent.updates  # the count when the losses were last checked for NaN
+        # When a save is due, by time.monotonic. The first is at once, to show that saving works.
         self.next_save = 0.0
 
     @contextmanager
     def guarded(self, on_evaluation: Any, make_eval_env: Any = None) -> Iterator[None]:
-        """Locks the folder and catches signals. However the run ends, it is saved if whole."""
+        """Locks the folder, catches signals, and saves the run unless it stops in mid-update."""
         args, envs = self.args, self.envs
         self.on_evaluation = on_evaluation
-        if args.evaluate or (on_evaluation and not args.eval_episodes):
-            raise RunError("train takes no `evaluate`, and on_evaluation needs eval_episodes.")
+        if args.evaluate:
+            raise RunError("To score a saved policy, call evaluate(args), not train(args).")
+        if on_evaluation and not args.eval_episodes:
+            raise RunError("on_evaluation needs eval_episodes of 1 or more.")
         with ExitStack() as stack, suppress(Enough):
             envs.stop.catch_signals(stack)
-            self.eval_envs = envs  # a simulator may be slow to start, or start only once
-            held_out = args.eval_env_id or args.eval_env_kwargs
-            if held_out or args.eval_frequency or args.capture_video:
-                make = make_eval_env if args.eval_env_id else envs.make
-                self.eval_envs = stack.enter_context(evaluation_envs(args, make))
-                self.eval_envs.stop = envs.stop
-                require_same_spaces(spaces_of(envs), self.eval_envs)
+            self.eval_envs = self.open_eval_envs(make_eval_env, stack)
             stack.enter_context(claimed(self.dir, args.resume))
             self.results = read_json(self.dir / "results.json") if args.resume else {}
             past = self.results.get("evaluations", [])
@@ -1558,8 +1584,9 @@ class Run:
             except RunError as error:
                 raise RunError(f"At timestep {self.agent.timesteps + 1:,}: {error}") from error
             finally:
-                whole = self.agent.timesteps == envs.timesteps  # no step is half learned from
-                if whole and envs.timesteps > self.saved_at:
+                # `tick` makes these equal, once a step has been learned from.
+                between_steps = self.agent.timesteps == envs.timesteps
+                if between_steps and envs.timesteps > self.saved_at:
                     self.save()
                 if self.saved_at:
                     say(f"Saved at timestep {self.saved_at:,}, in {self.dir}")
@@ -1569,6 +1596,17 @@ class Run:
             already_scored = self.results.get("eval", {}).get("stochastic")
             if args.eval_episodes and not (args.auto_resume and already_scored):
                 self.evaluate()
+
+    def open_eval_envs(self, make_eval_env: Any, stack: ExitStack) -> Environments:
+        args = self.args
+        held_out = args.eval_env_id or args.eval_env_kwargs
+        if not (held_out or args.eval_frequency or args.capture_video):
+            return self.envs  # a simulator may be slow to start, or start only once
+        make = make_eval_env if args.eval_env_id else self.envs.make
+        eval_envs = stack.enter_context(evaluation_envs(args, make))
+        eval_envs.stop = self.envs.stop
+        require_same_spaces(spaces_of(self.envs), eval_envs)
+        return eval_envs
 
     def tick(self) -> None:
         args, agent = self.args, self.agent
@@ -1589,7 +1627,7 @@ class Run:
         started = time.monotonic()
         policy = self.policy()
         write_source(self.dir, self.saved_at)
-        write_settings(self.dir, self.args, self.envs.digest)
+        write_settings(self.dir, self.args, self.envs.vector.digest)
         rest = training_state(self.agent, self.experience) | {"optimizers": self.optimizers}
         write_file(self.dir / "checkpoint.pt", policy | rest)
         self.publish(policy)
@@ -1637,12 +1675,14 @@ def crossed(period: int, before: int, after: int) -> bool:
 class Charts:
     """TensorBoard's events, their mirror in Weights & Biases, and the progress bar."""
 
-    def __init__(self, folder: Path, step: int, args: Args, envs: int, stack: ExitStack) -> None:
+    def __init__(
+        self, folder: Path, step: int, args: Args, num_envs: int, stack: ExitStack
+    ) -> None:
         writer = stack.enter_context(SummaryWriter(str(folder), purge_step=step + 1))
         self.writer: Any = writer.file_writer
         self.bar = stack.enter_context(tqdm(total=args.total_timesteps, initial=step, disable=None))
         self.mirror = wandb_run(folder, args, stack) if args.track else None
-        self.envs = envs
+        self.num_envs = num_envs
         self.episodes: list[Episode] = []  # whose mean is yet to be charted
         stack.callback(self.catch_up)
         self.step = step
@@ -1658,7 +1698,7 @@ class Charts:
 
     def add_step(self, episodes: list[Episode], losses: dict[str, Tensor], step: int) -> None:
         self.step = step
-        if self.envs > 8:  # then charting every episode could take longer than playing it
+        if self.num_envs > 8:  # then charting every episode could take longer than playing it
             self.episodes += episodes
         else:  # each at a timestep of its own, as TensorBoard keeps one point for each
             for timestep, episode in enumerate(episodes, step - len(episodes) + 1):
@@ -1684,8 +1724,13 @@ class Charts:
 
 
 def numbers_in(info: dict[str, Any]) -> dict[str, float]:
-    numbers = {key: float(x) for key, x in info.items() if isinstance(x, (Real, np.bool_))}
-    return {key: x for key, x in numbers.items() if abs(x) < 1e38}  # what a chart can hold
+    numbers = {}
+    for key, value in info.items():
+        if isinstance(value, np.ndarray | np.generic) and value.ndim == 0:
+            value = value.item()
+        if isinstance(value, Real) and abs(float(value)) < 1e38:  # what a chart can hold
+            numbers[str(key)] = float(value)
+    return numbers
 
 
 def episode_means(episodes: list[Episode]) -> dict[str, float]:
@@ -1771,7 +1816,7 @@ def keep_if_best(folder: Path, envs: Environments, args: Args, policy: dict, sco
     best = read_json(folder / "results.json")
     mean = np.mean(scores["eval"]["deterministic"])
     if not best or mean > np.mean(best["eval"]["deterministic"]):
-        write_settings(folder, args, envs.digest)
+        write_settings(folder, args, envs.vector.digest)
         write_file(folder / "policy.pt", policy)
         write_json(folder / "results.json", scores)
 
@@ -1809,7 +1854,7 @@ def load_file(folder: Any, name: str) -> dict[str, Any]:
         raise RunError(f"{path} is from {algorithm}.py. Open it with that.")
     if version > FORMAT:
         raise RunError(f"{path} is in format {version}, which needs a newer {algorithm}.py.")
-    if version < (3 if name == "policy.pt" else FORMAT):  # a policy of format 3 acts as it is
+    if version < (3 if name == "policy.pt" else FORMAT):  # a policy of format 3 still loads
         command = shlex.join(["onefile-rl-upgrade", str(folder)])
         raise RunError(f"{path} is in format {version}. To bring it up to date, run: {command}")
     return saved
@@ -1819,7 +1864,10 @@ def load_file(folder: Any, name: str) -> dict[str, Any]:
 
 
 def state_of(held: Any) -> Any:
-    """Of anything that has a state_dict, or is a tensor or a number, in lists and dicts too."""
+    """What can be saved: state_dicts, tensors, arrays and numbers, in lists and dicts too.
+
+    Anything else gives None.
+    """
     if hasattr(held, "state_dict"):
         return held.state_dict()
     if isinstance(held, dict):
@@ -1828,7 +1876,9 @@ def state_of(held: Any) -> Any:
         return [state_of(item) for item in held]
     if isinstance(held, Tensor):
         return held.detach()
-    if isinstance(held, np.number):
+    if isinstance(held, np.ndarray):
+        return torch.from_numpy(held.copy())
+    if isinstance(held, np.generic):
         return held.item()
     return held if type(held) in (bool, int, float, str) else None
 
@@ -1846,28 +1896,41 @@ def restored(held: Any, state: Any) -> Any:
         held.data.copy_(state)
     elif isinstance(held, Tensor):
         return state.to(held.device)
+    elif isinstance(held, np.ndarray):
+        return state.numpy()
     elif state is not None:
         return state
     return held
 
 
 def is_network(part: Any) -> bool:
+    if isinstance(part, dict):
+        part = list(part.values())
+    if isinstance(part, list | tuple):  # such as an ensemble
+        return any(isinstance(item, nn.Module) for item in part)
     return isinstance(part, nn.Module | Tensor)
+
+
+def is_finite(state: Any) -> bool:
+    if isinstance(state, dict):
+        state = list(state.values())
+    if isinstance(state, list):
+        return all(map(is_finite, state))
+    return not isinstance(state, Tensor) or bool(state.isfinite().all())
 
 
 def policy_state(args: Args, envs: Environments, agent: Agent) -> dict[str, Any]:
     """What policy.pt holds."""
-    networks = {name: part for name, part in vars(agent).items() if is_network(part)}
-    for name, part in networks.items():
-        tensors = part.state_dict().values() if isinstance(part, nn.Module) else [part]
-        if not all(tensor.isfinite().all() for tensor in tensors):
+    parts = {name: state_of(part) for name, part in vars(agent).items() if is_network(part)}
+    for name, state in parts.items():
+        if not is_finite(state):
             raise RunError(f"Non-finite weights in the {name}. The last checkpoint is kept.")
     return {
         "format": FORMAT,
         "algorithm": ALGORITHM,
         "args": settings_of(args),
         "spaces": spaces_of(envs),
-        "parts": state_of(networks),
+        "parts": parts,
         "global_step": agent.timesteps,
         "updates": agent.updates,
     }
@@ -1923,7 +1986,7 @@ def load_states(agent: Agent, states: dict[str, Any]) -> None:
         try:
             if isinstance(part, nn.Module):
                 for key, own in part.state_dict().items():
-                    if "normalizers" in key:  # format 3 scaled any image by its channels
+                    if "normalizers" in key:  # format 3 has a mean for each channel, so broadcast
                         state[key] = state[key].expand_as(own)
             setattr(agent, name, restored(part, state))
         except (KeyError, RuntimeError, ValueError) as error:
@@ -2010,19 +2073,6 @@ def build_space(description: tuple[str, Any]) -> gym.Space:
 # ---- Trained policies, and their evaluation ------------------------------------------------------
 
 
-def first_states(agent: Agent, count: int) -> Tensor:
-    """What an agent remembers where an episode starts. With no memory, each row is empty."""
-    return torch.zeros(count, getattr(agent, "state_size", 0), device=agent.device)
-
-
-def act(agent: Any, observations: Tensor, masks: Any, states: Tensor, deterministic: bool) -> tuple:
-    """The actions and next states of any agent, with or without masks and memory."""
-    options = {} if masks is None else {"masks": masks}
-    if hasattr(agent, "state_size"):
-        return agent.act(observations, states, deterministic, **options)
-    return agent.act(observations, deterministic, **options), states
-
-
 class Policy:
     """A trained policy: the environment's own observation in, its own action out."""
 
@@ -2034,23 +2084,22 @@ class Policy:
         self.reset()
 
     def reset(self) -> None:
-        """An episode starts: forget any stack of frames, and any recurrent state."""
+        """An episode starts: forget any stack of frames."""
         self.stack: np.ndarray | None = None
-        self.states = first_states(self.agent, 1)
 
     def __call__(
         self, observation: Any, deterministic: bool = True, action_mask: Any = None
     ) -> Any:
-        masks, device = None, self.agent.device
+        masks = None
         if action_mask is not None or self.agent.args.action_masks:
             mask = read_mask(action_mask, self.action_map.choices)
-            masks = torch.from_numpy(mask[None]).to(device)
+            masks = torch.from_numpy(mask[None]).to(self.agent.device)
         frame = self.layout.flatten(observation)[None]
         if self.stack is None:
             self.stack = np.tile(frame, self.layout.stack)
         self.stack = pushed(self.stack, frame)
-        observations = torch.from_numpy(self.stack).to(device)
-        actions, self.states = act(self.agent, observations, masks, self.states, deterministic)
+        observations = torch.from_numpy(self.stack).to(self.agent.device)
+        actions = self.agent.act(observations, deterministic, masks)
         batch = self.action_map.to_env(actions.numpy(force=True))
         (action,) = vector.utils.iterate(self.batch_space, batch)
         if isinstance(self.action_map.space, spaces.Discrete):
@@ -2076,7 +2125,8 @@ def evaluation_envs(args: Args, make: Callable | None) -> Environments:
     """One more environment, for evaluation alone."""
     if args.capture_video and not find_spec("imageio_ffmpeg"):
         raise RunError("--capture-video needs the video extra: pip install imageio[ffmpeg]")
-    args = replace(args, num_envs=1, async_envs=False, **evaluation_task(vars(args)))
+    args = copy.copy(args)  # `replace` would merge in the kwargs of a saved run again
+    vars(args).update(evaluation_task(vars(args)), num_envs=1, async_envs=False)
     envs = Environments(args, make, args.capture_video)
     if args.capture_video and not envs.vector.render_mode:
         envs.vector.close()
@@ -2096,7 +2146,7 @@ def evaluate(args: Args, make_env: Callable | None = None) -> dict[str, list[flo
         results = score(policy.agent, envs, Path(args.run_dir or folder))
     if args.run_dir and not Path(args.run_dir, "policy.pt").exists():  # never over a run's own
         Path(args.run_dir, "args.json").unlink(missing_ok=True)  # of an earlier evaluation
-        write_settings(Path(args.run_dir), args, envs.digest)
+        write_settings(Path(args.run_dir), args, envs.vector.digest)
         write_json(Path(args.run_dir, "results.json"), results)
     return results["eval"]
 
@@ -2104,16 +2154,8 @@ def evaluate(args: Args, make_env: Callable | None = None) -> dict[str, list[flo
 def score(agent: Agent, envs: Environments, folder: Path) -> dict[str, Any]:
     results: dict[str, Any] = {"global_step": agent.timesteps, "eval": {}}
     for mode in ("deterministic", "stochastic"):
-        with ExitStack() as stack:
-            # Training's random streams are left alone.
-            stack.callback(set_rng_states, rng_states(agent.device), agent.device)
-            seed_process(envs.args.seed, EVALUATION)
-            film = None
-            if envs.args.capture_video:
-                (folder / "videos").mkdir(parents=True, exist_ok=True)
-                file = folder / f"videos/{agent.timesteps}-{mode}.mp4"
-                fps = envs.vector.metadata.get("render_fps") or 30
-                film = stack.enter_context(import_module("imageio").get_writer(file, fps=fps))
+        video = folder / f"videos/{agent.timesteps}-{mode}.mp4"
+        with evaluation_rng(envs.args.seed, agent.device), video_writer(envs, video) as film:
             episodes = play(agent, envs, mode == "deterministic", film)
         returns = results["eval"][mode] = [float(episode.score) for episode in episodes]
         report = f"{mode} return {np.mean(returns):.2f} ± {np.std(returns):.2f}"
@@ -2123,10 +2165,32 @@ def score(agent: Agent, envs: Environments, folder: Path) -> dict[str, Any]:
             rate = float(np.mean([bool(episode.info.get("is_success")) for episode in episodes]))
             results.setdefault("success_rate", {})[mode] = rate
             report += f", success {rate:.0%}"
-        if not envs.time_limit and max(x.length for x in episodes) >= envs.args.eval_max_steps:
+        if (
+            not envs.vector.time_limit
+            and max(x.length for x in episodes) >= envs.args.eval_max_steps
+        ):
             report += ", with some cut at --eval-max-steps"
         say(f"After {agent.timesteps:,} timesteps, over {len(episodes)} episodes: {report}")
     return results
+
+
+@contextmanager
+def evaluation_rng(seed: int, device: torch.device) -> Iterator[None]:
+    """Every evaluation draws the same random numbers, and leaves training's alone."""
+    states = rng_states(device)
+    seed_process(seed, EVALUATION)
+    try:
+        yield
+    finally:
+        set_rng_states(states, device)
+
+
+def video_writer(envs: Environments, file: Path) -> AbstractContextManager:
+    if not envs.args.capture_video:
+        return nullcontext()
+    file.parent.mkdir(parents=True, exist_ok=True)
+    fps = envs.vector.metadata.get("render_fps") or 30
+    return import_module("imageio").get_writer(file, fps=fps)
 
 
 def measures_of(episodes: list[Episode]) -> dict[str, Any]:
@@ -2143,9 +2207,8 @@ def measures_of(episodes: list[Episode]) -> dict[str, Any]:
 def play(agent: Agent, envs: Environments, deterministic: bool, film: Any) -> list[Episode]:
     """Score the first --eval-episodes to start, since the first to finish are the short ones."""
     wanted = envs.args.eval_episodes
-    limit = envs.time_limit or envs.args.eval_max_steps
+    limit = envs.vector.time_limit or envs.args.eval_max_steps
     envs.restart(iter(derive_seeds(wanted, envs.args.seed, EVALUATION_ENVS)))
-    states = first_states(agent, envs.vector.num_envs)
     episodes: list[Episode] = []
     watched: dict[int, Any] = {}  # the rows whose episodes will be scored, with their sums
     lost = 0  # episodes that ended in a discard_step, and so are played again
@@ -2157,10 +2220,7 @@ def play(agent: Agent, envs: Environments, deterministic: bool, film: Any) -> li
         if film:
             frame = np.asarray(envs.vector.render()[0])  # floats up to 1 would record as black
             film.append_data(np.uint8(frame * (255 if frame.max() <= 1 else 1)))
-        states = states.masked_fill(envs.starts, 0)
-        actions, next_states = act(agent, observations, envs.masks, states, deterministic)
-        step = envs.step(actions)
-        states[step.valid] = next_states[step.valid]
+        step = envs.step(agent.act(observations, deterministic, envs.masks))
         for env, sums in sorted(watched.items()):
             if step.valid[env]:
                 sums.update(numbers_in(step.infos[env]))
@@ -2176,7 +2236,7 @@ def play(agent: Agent, envs: Environments, deterministic: bool, film: Any) -> li
             del watched[env]
         if lost > 100 * wanted:
             raise RunError("Nearly every episode ends in a discard_step, so none can be scored.")
-        if not watched and envs.lengths.max() >= limit:  # an episode that was cut may never end
+        if not watched and envs.lengths.max() >= limit:  # a cut episode still runs, so end it
             envs.restart(envs.seeds)
     return episodes
 

@@ -214,9 +214,26 @@ gym.register("Costly-v0", Costly)
 
 
 def multiplier(source):
-    """A plain tensor and a number, which each update changes."""
+    """A plain tensor, an array and a number, which each update changes."""
     source.insert("in __init__", "self.multiplier = torch.zeros(())\nself.tally = {'calls': 0}")
+    source.insert("in __init__", "self.visits = np.zeros(1, int)")
     after_each_update(source, "self.multiplier = self.multiplier + 1; self.tally['calls'] += 1")
+    after_each_update(source, "self.visits += 1")
+
+
+def ensemble(source):
+    """Networks in a plain list."""
+    source.insert("in __init__", "self.heads = [nn.Linear(1, 1), nn.Linear(1, 1)]")
+
+
+def statistics_in_numpy(source):
+    code = """
+        class Statistics:
+            def state_dict(self):
+                return {"mean": np.zeros(3)}
+        """
+    source.insert("above Agent", code)
+    source.insert("in __init__", "self.statistics = Statistics()")
 
 
 def own_rate_and_scheduler(source):

@@ -89,7 +89,7 @@ def played(rule: Any, env: Any, seed: int, limit: int, script: Any) -> Any:
     sums: Any = Counter()
     while not ended and length < limit:
         observation, reward, terminated, truncated, info = env.step(rule(observation))
-        info = script.tidy_info(info or {})
+        info = dict(info or {})  # a copy, as the environment may reuse its own
         sums.update(script.numbers_in(info))
         score += float(reward)
         length += 1

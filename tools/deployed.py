@@ -19,7 +19,7 @@ class Deployed(nn.Module):
 
     def __init__(self, script: Any, policy: Any) -> None:
         super().__init__()
-        self.act, self.leaves = script.act, script.leaves
+        self.leaves = script.leaves
         self.agent, self.layout = policy.agent, policy.layout
         self.action_space = policy.action_map.space
         held = vars(self.agent).values()
@@ -46,8 +46,11 @@ class Deployed(nn.Module):
             padding = flat.repeat(1, self.layout.stack - 1)
             flat = torch.cat([torch.where(past[:, -1:] > 0, past[:, :-1], padding), flat], 1)
             past = nn.functional.pad(flat[:, -self.past_size :], (0, 1), value=1)
-        masks = None if action_mask is None else action_mask.flatten(1) != 0
-        actions, memory = self.act(self.agent, flat, masks, memory, True)
+        options = {} if action_mask is None else {"masks": action_mask.flatten(1) != 0}
+        if self.memory_size:
+            actions, memory = self.agent.act(flat, memory, deterministic=True, **options)
+        else:
+            actions = self.agent.act(flat, deterministic=True, **options)
         actions = self.in_the_environments_units(actions.reshape(actions.shape[0], -1))
         if state is None:
             return actions

@@ -192,10 +192,24 @@ def test_new_parts_are_restored(edited):
     assert resumed.offset == whole.offset and resumed.head.weight == whole.head.weight
 
 
-def test_plain_tensor_and_number_are_restored(edited):
+def test_plain_tensor_array_and_number_are_restored(edited):
     copy = edited(editing.multiplier)
     resumed, whole = copy.train_with_a_stop().agent, copy.run.agent
     assert resumed.multiplier == resumed.tally["calls"] == whole.tally["calls"] > 1
+    assert isinstance(resumed.visits, np.ndarray) and resumed.visits[0] == whole.tally["calls"]
+
+
+def test_networks_in_a_plain_list_are_in_the_policy(edited):
+    copy = edited(editing.ensemble)
+    run = copy.train()
+    loaded = copy.module.load_policy(run.dir).agent
+    assert [head.weight for head in loaded.heads] == [head.weight for head in run.agent.heads]
+
+
+def test_state_that_a_resume_could_not_load_is_refused_at_the_start(edited):
+    copy = edited(editing.statistics_in_numpy)
+    with pytest.raises(copy.module.RunError, match="arrays as tensors"):
+        copy.train()
 
 
 def test_schedule_scales_each_groups_own_rate_beside_a_scheduler(edited):

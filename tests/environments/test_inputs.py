@@ -253,10 +253,17 @@ def test_infos_of_any_type_and_shape_reach_the_loop(script, train):
             }
 
     run = train(make_env=lambda: Chatty(actions_for(script), rewards=[1, 2]), num_envs=2)
-    assert [step.info for step in run.added[:2]] == [
-        {"cost": 0, "at": {"cost": 0}, "7": [1]},
-        {"cost": 0.5, "at": {"cost": 0.5}, "7": [1, 1]},
+    expected = [
+        {"cost": 0, "at": {"cost": 0}, 7: np.ones(1), "x": None},
+        {"cost": 0.5, "at": {"cost": 0.5}, 7: np.ones(2), "x": None},
     ]
+    np.testing.assert_equal([step.info for step in run.added[:2]], expected)
+
+
+@only(dqn)
+def test_environment_with_unusable_actions_is_closed(refusal):
+    assert "sac.py" in refusal(env_id="probes:Probe-v0", env_kwargs={"actions": "box"})
+    assert [probe.closed for probe in probes.opened] == [True]
 
 
 @atari_scripts

@@ -10,13 +10,18 @@ from pathlib import Path
 from harness import PPOS, ROOT, SCRIPTS, is_discrete
 
 
+def acting(script):
+    """What `Agent.act` takes: masks, and a memory."""
+    return is_discrete(script), hasattr(script, "Memory")
+
+
 def kind(script):
-    """What the plumbing depends on: masks, who may choose an action, and memory."""
-    return is_discrete(script), script in PPOS, hasattr(script, "Memory")
+    """Which actions there are, and whether another than the agent may choose them."""
+    return is_discrete(script), script in PPOS
 
 
 # Below the divider, a name has one text in all the scripts, or else in each of these groups.
-GROUPS = {"Policy": is_discrete, "Environments": is_discrete, "ActionMap": kind}
+GROUPS = {"Environments": is_discrete, "ActionMap": kind, "Policy": acting, "play": acting}
 SHARED_ABOVE = {
     "convolutions",
     "Encoder",

@@ -27,6 +27,15 @@ def test_held_out_arguments_reach_every_evaluation_and_no_training(script, train
 
 
 @one_of_each
+def test_parents_arguments_stay_out_of_a_new_tasks_evaluation(script, train):
+    parent = train(SHORT | {"rewards": [7]})
+    task = dict(env_id="studied:Reporting-v0", env_kwargs=SHORT | {"actions": actions_for(script)})
+    scoring = dict(eval_env_id=parent.args.env_id, eval_episodes=1)
+    args = script.Args(init_from=parent.dir, run_dir="child", **task, **scoring)
+    assert script.train(args)["eval"]["deterministic"] == [2]
+
+
+@one_of_each
 def test_function_for_evaluation_is_never_forgotten_on_a_resume(script, train):
     held_out = partial(probes.Probe, actions_for(script), rewards=[7], **SHORT)
     run = train(SHORT, make_eval_env=held_out, eval_episodes=1)

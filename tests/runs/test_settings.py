@@ -2,6 +2,7 @@
 
 from dataclasses import fields, replace
 
+import numpy as np
 import pytest
 
 from harness import SCRIPTS, checkpoint, only
@@ -45,6 +46,12 @@ def test_env_kwargs_on_resume_change_only_the_keys_that_they_name(script, train)
     changed = script.Args(resume=run.dir, env_kwargs={"rewards": [3]})
     assert changed.env_kwargs == run.args.env_kwargs | {"rewards": [3]}
     assert script.Args(resume=run.dir, env_id="Other-v1").env_kwargs == {}
+
+
+def test_numpy_values_from_a_sweep_are_plain_ones(train):
+    run = train(norm_obs=np.False_, convolutions=np.str_("none"), gamma=np.float64(0.5))
+    saved = checkpoint(run.dir)["args"]
+    assert (saved["norm_obs"], saved["convolutions"], saved["gamma"]) == (False, "none", 0.5)
 
 
 def test_misspelt_setting_is_refused(script):
