@@ -786,7 +786,8 @@ RunError = gym.error.Error
 # ---- Filling and checking the settings -----------------------------------------------------------
 
 NOT_SAVED = ("run_dir", "resume", "auto_resume", "same_task", "evaluate")
-MADE = "make_env:"  # the prefix of env_id when a function builds the task
+UNNAMED = "make_env"  # the env_id of a task that a function builds, if no name is given
+MADE = "make_env:"  # the prefix of its env_id, if a name is given
 # The random streams that one --seed gives.
 TRAINING, TRAINING_ENVS, EVALUATION_ENVS, EVALUATION, WORKERS = range(5)
 
@@ -830,7 +831,7 @@ def plain_setting(name: str, value: Any) -> Any:
         raise RunError(f"""{flag_of(name)} must be a JSON object, such as '{{"g": 9.81}}'.""")
     if name in ("run_dir", "resume", "evaluate", "init_from") and value:
         return os.path.expanduser(value)
-    if isinstance(value, np.generic):  # as a sweep gives
+    if isinstance(value, np.generic):  # a hyperparameter sweep may give NumPy's scalars
         value = value.item()
     if isinstance(value, float) and value.is_integer():
         if Args.__annotations__.get(name) in (Count, Whole, Whole | None):
@@ -847,7 +848,7 @@ def merged(old: Any, new: Any) -> Any:
 
 def saved_settings(settings: dict[str, Any]) -> dict[str, Any]:
     """The saved settings of the run that --evaluate, --resume or --init-from names."""
-    if settings["evaluate"]:  # how a run was trained must not stand in the way of scoring it
+    if settings["evaluate"]:  # scoring ignores the device and the workers that trained it
         saved = load_file(settings["evaluate"], "policy.pt")["args"]
         episodes = saved["eval_episodes"] or 10
         saved |= evaluation_task(saved) | dict(eval_episodes=episodes, capture_video=False)
@@ -895,7 +896,7 @@ def prepare(args: Args, make_env: Callable | None, make_eval_env: Callable | Non
     seed_process(args.seed, TRAINING)
     env_id = task_id(args.env_id, Args.env_id, make_env, "make_env")
     eval_env_id = task_id(args.eval_env_id, None, make_eval_env, "make_eval_env")
-    # `replace` fills the settings again, so --auto-resume finds any checkpoint written since.
+    # `replace` calls fill_settings, so --auto-resume finds a checkpoint that is newer than `args`.
     args = replace(args, env_id=env_id, eval_env_id=eval_env_id)
     if args.resume and not args.same_task:
         require_same_task(args, load_file(args.resume, "checkpoint.pt")["args"])
@@ -904,13 +905,13 @@ def prepare(args: Args, make_env: Callable | None, make_eval_env: Callable | Non
 
 def task_id(given: str | None, default: str | None, function: Any, parameter: str) -> Any:
     """The id that a run records. If a function builds the task, a given id is only its name."""
-    if given and (given == "make_env" or given.startswith(MADE)):  # from a saved run
+    if given and (given == UNNAMED or given.startswith(MADE)):  # this id comes from a saved run
         if not function:
             raise RunError(f"This run's task came from {parameter}=. Give that again, or an id.")
         return given
     if not function:
         return given
-    return "make_env" if given == default else f"{MADE}{given}"
+    return UNNAMED if given == default else f"{MADE}{given}"
 
 
 def require_same_task(args: Args, saved: dict[str, Any]) -> None:
@@ -924,7 +925,7 @@ def require_same_task(args: Args, saved: dict[str, Any]) -> None:
 def check_setting(name: str, kind: Any, value: Any) -> None:
     """Apply the rules that are annotated on a type, such as Count's."""
     for inner in get_args(kind):
-        if not isinstance(inner, tuple):  # a type within this one, as in `Positive | None`
+        if not isinstance(inner, tuple):  # an inner type, such as Positive in `Positive | None`
             check_setting(name, inner, value)
         elif value is not None:
             rule, holds = inner
@@ -965,7 +966,7 @@ def pick_device(name: str) -> torch.device:
 
 
 def leaves(space: Any, value: Any) -> list[Any]:
-    """The parts of a value, or of the space itself, out of all their Dicts and Tuples."""
+    """List the innermost parts of a nested value. `leaves(space, space)` lists a space's own."""
     if not isinstance(space, (spaces.Dict, spaces.Tuple)):
         return [value]
     keys: Any = space.keys() if isinstance(space, spaces.Dict) else range(len(space))
@@ -985,7 +986,7 @@ def flattened(space: Any, value: Any) -> Any:
         return spaces.flatten(space, value)
     given = np.asarray(value)
     array = given.reshape(space.shape)
-    if given.ndim > 1 and array.ndim > 1:  # a transposed one would reshape too
+    if given.ndim > 1 and array.ndim > 1:  # a transposed array would reshape without an error
         if given.squeeze().shape != array.squeeze().shape:
             raise ValueError(f"it has the shape {given.shape}")
     if space.dtype.kind == "f":
@@ -1013,7 +1014,8 @@ def image_form(space: gym.Space) -> tuple[tuple[int, ...], int] | None:
     shape = space.shape
     if len(shape) == 2 and space.dtype in (np.uint8, bool):
         shape = (1, *shape)
-    if len(shape) != 3 or sorted(shape)[1] < 3:  # a side is too short for any convolution
+    # The shortest axis may be the channels. For a convolution, the other two need 3 pixels each.
+    if len(shape) != 3 or sorted(shape)[1] < 3:
         return None
     first, middle, last = shape
     # Two equal neighbours are the height and width. Otherwise, the shorter end is the channels.
@@ -1032,8 +1034,8 @@ def brightest(image: spaces.Box) -> float:
 class Layout:
     """An observation as one flat array: its parts end to end, for each frame of --frame-stack.
 
-    The array is of float32, unless it has an image of bytes. Then it is of bytes, to save memory,
-    and any other number takes four of them.
+    The array is float32 or, to save memory, uint8 if the observation has an image of bytes. In a
+    uint8 array, each value outside such images is stored as the four bytes of a float32.
     """
 
     def __init__(self, space: gym.Space, args: Args) -> None:
@@ -1045,7 +1047,7 @@ class Layout:
         except (ValueError, NotImplementedError) as error:
             remedy = "Pad it in make_env, or leave that part out with wrappers.FilterObservation."
             raise RunError(f"{space} has no fixed size.\n{remedy}") from error
-        self.images: dict[int, Any] = {}  # the form of each part that is one
+        self.images: dict[int, Any] = {}  # the image_form of each image, by its index in `parts`
         if args.convolutions != "none":
             forms = enumerate(map(image_form, self.parts))
             self.images = {i: form for i, form in forms if form}
@@ -1062,9 +1064,9 @@ class Layout:
         self.brightest = [brightest(self.parts[i]) for i in self.images] + [1.0]
 
     def flatten(self, observation: Any) -> np.ndarray:
-        """One frame, from the environment's own observation."""
+        """Convert one of the environment's observations to one flat frame."""
         try:
-            if self.parts[0] is self.space:  # the commonest, by a shorter way
+            if self.parts[0] is self.space:  # a fast path for any space but a Dict or a Tuple
                 return flattened(self.space, observation).astype(self.dtype)
             parts = list(map(flattened, self.parts, leaves(self.space, observation)))
         except (ValueError, TypeError, LookupError) as error:
@@ -1076,7 +1078,7 @@ class Layout:
         return np.concatenate(parts)
 
     def split(self, observations: Tensor) -> list[Tensor]:
-        """A batch of flat arrays as floats: [B, C, H, W] for each image, and then any rest."""
+        """Unpack flat arrays to floats: [B, C, H, W] for each image, then [B, F] for the rest."""
         if not self.images:
             return [observations]
         in_bytes = observations.dtype == torch.uint8  # an exported policy has floats throughout
@@ -1085,7 +1087,7 @@ class Layout:
         widths = self.byte_widths if in_bytes else self.sizes
         for i, part in enumerate(frames.split(widths, 2)):
             if in_bytes and i not in self.byte_images:  # a copy, as floats must be aligned
-                floats = part.flatten().clone().view(torch.float32)  # four bytes to each
+                floats = part.flatten().clone().view(torch.float32)  # four bytes make one float
                 part = floats.reshape(len(part), self.stack, -1)
             if i in self.images:
                 shape, channel_axis = self.images[i]
@@ -1120,7 +1122,7 @@ class Bounds:
         low, high = np.where(self.closed, low, -1), np.where(self.closed, high, 1)
         self.centre = (high + low) / 2
         self.radius = (high - low) / 2
-        # 0, or the nearest bound if an open Box leaves 0 out, as Box(5, inf) does.
+        # PPO's first mean action. It is 0, or the nearest bound of a Box such as Box(5, inf).
         self.start = np.where(self.closed, 0, np.clip(0, box.low, box.high)).ravel().tolist()
 
     def stretch(self, actions: np.ndarray) -> np.ndarray:  # [N, *shape]
@@ -1186,7 +1188,8 @@ def gym_make(args: Args, render: bool, **defaults: Any) -> Any:
         if module:
             sys.path.insert(0, os.getcwd())
             import_module(module)
-        # Some, such as a fleet of simulators on one port, can only be built all together.
+        # Some tasks, such as simulators that share a port, can only be built as one vector
+        # environment. They say so by registering a `vectorization_mode` argument.
         only_native = name in gym.registry and "vectorization_mode" in gym.registry[name].kwargs
         if args.native_envs or (only_native and args.num_envs > 1):
             return gym.make_vec(name, args.num_envs, "vector_entry_point", **kwargs)
@@ -1202,7 +1205,7 @@ def gym_make(args: Args, render: bool, **defaults: Any) -> Any:
 
 
 def source_digest(env: Any) -> str:
-    """Of the file that defines the environment's class, so that an edit to it can be seen."""
+    """Hash the file that defines the environment's class, so that an edit to it can be seen."""
     try:
         source = Path(inspect.getfile(type(env.unwrapped))).read_bytes()
     except (OSError, TypeError):  # as in a notebook
@@ -1214,7 +1217,7 @@ class Tidy(gym.Wrapper):
     """Reads what one environment returns, before gymnasium's batching can cast it in silence.
 
     Batching gives each key of `info` the type of its first value, so 0.5 after 0 would be 0. It
-    leaves a tuple alone, so the `info` travels in one, beside the raw reward.
+    leaves tuples alone, so this wrapper's `info` is {"pairs": (the real info, the raw reward)}.
     """
 
     def __init__(self, make: Callable, args: Args, index: int, main_pid: int) -> None:
@@ -1224,7 +1227,7 @@ class Tidy(gym.Wrapper):
         if isinstance(env, vector.VectorEnv):
             env.close()
             raise RunError("This is a vector environment already, so drop --async-envs.")
-        watched = gym.wrappers.TransformReward(env, self.note_reward)  # which changes nothing
+        watched = gym.wrappers.TransformReward(env, self.note_reward)  # only to record rewards
         super().__init__(shape_rewards(watched, args))
         self.time_limit = env.spec and env.spec.max_episode_steps
         self.digest = source_digest(env)
@@ -1246,7 +1249,7 @@ class Tidy(gym.Wrapper):
         return self.layout.flatten(observation), {"pairs": (dict(info or {}), 0.0)}
 
     def step(self, action: Any) -> tuple:
-        if isinstance(action, np.integer):  # a Discrete's, which is quicker to check as an int
+        if isinstance(action, np.integer):  # Discrete.contains is quicker on a plain int
             action = int(action)
         observation, reward, terminated, truncated, info = self.env.step(action)
         info = dict(info or {})  # a copy, as the environment may reuse its own
@@ -1258,13 +1261,13 @@ class Tidy(gym.Wrapper):
 
 
 def as_float(reward: Any) -> float:
-    if isinstance(reward, float):  # the commonest, by a shorter way
+    if isinstance(reward, float):  # a fast path
         return reward
     return float(np.asarray(reward).item())  # it may be an array of one
 
 
 def vectorize(make: Callable, first: gym.Env | None, args: Args) -> Any:
-    """--num-envs tidy environments, of which the first may have been built already."""
+    """Batch --num-envs Tidy environments. `first` is one that is already built, or None."""
     makers = [make] * args.num_envs
     if first is not None:
         makers[0] = lambda: first
@@ -1283,7 +1286,7 @@ def vectorize(make: Callable, first: gym.Env | None, args: Args) -> Any:
 
 
 class Batched(vector.VectorWrapper):
-    """Tidy environments. They give flat frames and a list of infos, and keep the raw rewards."""
+    """Unpacks a batch of Tidy environments: it gives a list of infos, and keeps the raw rewards."""
 
     def __init__(self, envs: Any, args: Args) -> None:
         super().__init__(envs)
@@ -1302,7 +1305,7 @@ class Batched(vector.VectorWrapper):
 
 
 class Native(vector.VectorWrapper):
-    """A task's own vector environment, made to give what Batched does."""
+    """Gives a task's own vector environment the interface of Batched, with flat frames."""
 
     def __init__(self, envs: Any, args: Args) -> None:
         watched = gym.wrappers.vector.TransformReward(envs, self.note_rewards)
@@ -1341,10 +1344,10 @@ class Native(vector.VectorWrapper):
 
 
 class Stop:
-    """A signal to stop. It breaks into a wait on an environment, which may never answer.
+    """Handles stop signals. One interrupts a call to an environment, since that call may hang.
 
-    Anywhere else it waits for `check`, since an exception could leave an update half made, or a
-    library's lock held.
+    Anywhere else, the stop is deferred until `check`. An exception there could leave an update half
+    made, or a library's lock held.
     """
 
     def __init__(self) -> None:
@@ -1354,9 +1357,9 @@ class Stop:
     def catch_signals(self, stack: ExitStack) -> None:
         stack.callback(self.pass_on)
         for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGBREAK"):
-            with suppress(AttributeError, ValueError):  # not on this system, or in this thread
+            with suppress(AttributeError, ValueError):  # no such signal, or not the main thread
                 number = getattr(signal, name)
-                if signal.getsignal(number) != signal.SIG_IGN:  # as nohup leaves SIGHUP
+                if signal.getsignal(number) != signal.SIG_IGN:  # under nohup, SIGHUP stays ignored
                     previous = signal.signal(number, self.handle)
                     stack.callback(signal.signal, number, previous)
 
@@ -1371,7 +1374,7 @@ class Stop:
             sys.exit(128 + self.signal)
 
     def during(self, call: Callable, *arguments: Any, **keywords: Any) -> Any:
-        """Make a call that a signal may break into."""
+        """Make a call that a stop signal may interrupt."""
         try:
             self.at_once = True
             self.check()
@@ -1380,7 +1383,7 @@ class Stop:
             self.at_once = False
 
     def pass_on(self) -> None:
-        """Run the caller's own handler. For Ctrl-C, Python's raises KeyboardInterrupt."""
+        """Pass the signal to its previous handler, which for Ctrl-C raises KeyboardInterrupt."""
         if self.signal and callable(signal.getsignal(self.signal)):
             signal.raise_signal(self.signal)
 
@@ -1388,8 +1391,8 @@ class Stop:
 class Episode(NamedTuple):
     score: float  # the raw return
     length: int
-    info: dict[str, Any]  # of its last step
-    sums: dict[str, float] = {}  # in an evaluation, of each number in its steps' infos
+    info: dict[str, Any]  # the info of its last step
+    sums: dict[str, float] = {}  # in an evaluation, the total of each number in its infos
 
 
 class Environments(AbstractContextManager):
@@ -1455,7 +1458,7 @@ class Environments(AbstractContextManager):
         # A discard_step says that no episode has started there yet.
         started = [env for env in rows.nonzero()[0].tolist() if not infos[env].get("discard_step")]
         self.over[started] = False
-        self.observations = self.observations.copy()  # as the last Step holds it
+        self.observations = self.observations.copy()  # because the last Step refers to it
         self.observations[started] = np.tile(frames[started], self.args.frame_stack)
 
     def step(self, chosen: Tensor) -> Step:
@@ -1476,8 +1479,8 @@ class Environments(AbstractContextManager):
         stacks = pushed(self.observations, frames)
         raw_rewards = self.vector.raw_rewards
         timesteps = len(valid)
-        if np.count_nonzero(valid) < len(valid):  # the others stay as they were, and earn nothing
-            timesteps = int(np.count_nonzero(valid | ended))  # a lost step was taken too
+        if np.count_nonzero(valid) < len(valid):  # invalid rows keep their stacks, and get 0
+            timesteps = int(np.count_nonzero(valid | ended))  # a discarded step counts too
             stacks = np.where(valid[:, None], stacks, self.observations)
             rewards = np.where(valid, rewards, 0)
             raw_rewards = np.where(valid, raw_rewards, 0)
@@ -1524,7 +1527,7 @@ class Environments(AbstractContextManager):
     def follow_infos(
         self, infos: list[dict], playing: np.ndarray, ended: np.ndarray, actions: np.ndarray
     ) -> np.ndarray:
-        """Give a mask of the transitions, note pending actions, and heed any action_taken."""
+        """Mask the valid rows, record pending actions, and write action_taken into `actions`."""
         valid = playing.copy()
         for env in playing.nonzero()[0].tolist():
             if infos[env].get("discard_step"):
@@ -1555,7 +1558,7 @@ class Environments(AbstractContextManager):
 
 # ---- A run ---------------------------------------------------------------------------------------
 
-SOURCE = Path(__file__).read_bytes() if "__file__" in globals() else b""  # as it was imported
+SOURCE = Path(__file__).read_bytes() if "__file__" in globals() else b""  # this script's text
 
 
 class Enough(Exception):
@@ -1573,8 +1576,8 @@ class Run:
         name = f"{args.env_id}__{ALGORITHM}__{args.seed}__{datetime.now():%Y%m%d-%H%M%S-%f}"
         self.dir = Path(args.run_dir or args.resume or Path("runs", re.sub(r"[^\w-]", "-", name)))
         require_loadable(state_of(vars(agent)), "An Agent's state_dicts", "Give arrays as tensors.")
-        self.optimizers = optimizer_settings(agent)  # as the flags make them, before any schedule
-        self.seconds = 0.0  # of training, before this process
+        self.optimizers = optimizer_settings(agent)  # as the flags set them, before any schedule
+        self.seconds = 0.0  # the training time before a resume
         if args.resume:
             self.seconds = restore(args, envs, agent, experience)
         elif args.init_from:
@@ -1619,6 +1622,7 @@ class Run:
             envs.stop.check()
             if not self.agent.updates:
                 say("warning: the budget ended before the first update, so nothing was learned.")
+            # The returns are empty unless this very timestep has been evaluated.
             already_scored = self.results.get("eval", {}).get("stochastic")
             if args.eval_episodes and not (args.auto_resume and already_scored):
                 self.evaluate()
@@ -1642,7 +1646,7 @@ class Run:
                 if not math.isfinite(value):
                     raise RunError(f"Non-finite {name}. Lower the learning rate.")
         before, now = agent.timesteps, self.envs.timesteps
-        agent.timesteps = now  # which says that this step is learned from, and may be saved
+        agent.timesteps = now  # this marks the step as learned from, so that it may be saved
         self.charts.add_step(list(self.envs.finished.values()), agent.charts, now)
         if crossed(args.checkpoint_frequency, before, now) or time.monotonic() > self.next_save:
             self.save()
@@ -1709,14 +1713,14 @@ class Charts:
         self.bar = stack.enter_context(tqdm(total=args.total_timesteps, initial=step, disable=None))
         self.mirror = wandb_run(folder, args, stack) if args.track else None
         self.num_envs = num_envs
-        self.episodes: list[Episode] = []  # whose mean is yet to be charted
+        self.episodes: list[Episode] = []  # finished, but not yet charted
         stack.callback(self.catch_up)
         self.step = step
         self.last_step = step  # when the losses were last charted
         self.last_time = time.perf_counter()
 
     def add(self, points: dict[str, Any], step: int) -> None:
-        # As one event. add_scalar writes one for each, and takes longer than a step of CartPole.
+        # One event holds all the points. add_scalar would write an event for each, which is slow.
         values = [Summary.Value(tag=name, simple_value=float(x)) for name, x in points.items()]
         self.writer.add_summary(Summary(value=values), step)
         if self.mirror:
@@ -1724,9 +1728,9 @@ class Charts:
 
     def add_step(self, episodes: list[Episode], losses: dict[str, Tensor], step: int) -> None:
         self.step = step
-        if self.num_envs > 8:  # then charting every episode could take longer than playing it
+        if self.num_envs > 8:  # with so many, charting every episode would slow the run
             self.episodes += episodes
-        else:  # each at a timestep of its own, as TensorBoard keeps one point for each
+        else:  # spread them over timesteps, as TensorBoard keeps only one point for a timestep
             for timestep, episode in enumerate(episodes, step - len(episodes) + 1):
                 self.add_episodes([episode], timestep)
         if crossed(1000, self.last_step, step):
@@ -1754,7 +1758,7 @@ def numbers_in(info: dict[str, Any]) -> dict[str, float]:
     for key, value in info.items():
         if isinstance(value, np.ndarray | np.generic) and value.ndim == 0:
             value = value.item()
-        if isinstance(value, Real) and abs(float(value)) < 1e38:  # what a chart can hold
+        if isinstance(value, Real) and abs(float(value)) < 1e38:  # charts hold float32
             numbers[str(key)] = float(value)
     return numbers
 
@@ -1771,7 +1775,7 @@ def episode_means(episodes: list[Episode]) -> dict[str, float]:
 
 
 def wandb_run(folder: Path, args: Args, stack: ExitStack) -> Any:
-    """The caller's own run, if one is open. Or else the folder's, however often it is resumed."""
+    """Use the caller's W&B run if one is open. Otherwise, start or resume this folder's."""
     wandb = import_module("wandb")
     if wandb.run is None:
         file = folder / "wandb-id"
@@ -1786,7 +1790,7 @@ def wandb_run(folder: Path, args: Args, stack: ExitStack) -> Any:
 def say(*words: object) -> None:
     try:
         print(*words, flush=True)
-    except OSError:  # the reader has gone, as `head` does, and the run goes on
+    except OSError:  # the pipe is closed, as after `| head`, but the run must go on
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
@@ -1813,7 +1817,7 @@ def claimed(folder: Path, resumed: str | None) -> Iterator[None]:
 
 def copy_run(source: str, destination: Path) -> None:
     def skipped(parent: str, names: list[str]) -> list[str]:
-        """What belongs to the old run alone, and the destination, if that is inside the source."""
+        """The lock, the W&B id, and the destination itself if it is inside the source."""
         return [".lock", "wandb-id", *(x for x in names if destination.samefile(Path(parent, x)))]
 
     shutil.copytree(source, destination, ignore=skipped, dirs_exist_ok=True)
@@ -1827,7 +1831,8 @@ def write_source(folder: Path, step: int) -> None:
 
 
 def write_settings(folder: Path, args: Args, digest: str) -> None:
-    digests = read_json(folder / "args.json").get("env_digests", [])  # a resume may meet an edit
+    # There may be several, as the environment's source may be edited between resumes.
+    digests = read_json(folder / "args.json").get("env_digests", [])
     header = {
         "algorithm": ALGORITHM,
         "versions": {library.__name__: library.__version__ for library in (torch, gym, np)},
@@ -1910,7 +1915,7 @@ def state_of(held: Any) -> Any:
 
 
 def restored(held: Any, state: Any) -> Any:
-    """`held`, with what `state_of` gave put back into it."""
+    """Put a state from `state_of` back into `held`, and return the restored object."""
     if hasattr(held, "load_state_dict"):
         held.load_state_dict(state)
     elif isinstance(held, dict):
@@ -1963,7 +1968,7 @@ def policy_state(args: Args, envs: Environments, agent: Agent) -> dict[str, Any]
 
 
 def training_state(agent: Agent, experience: Any) -> dict[str, Any]:
-    """What checkpoint.pt holds as well."""
+    """What checkpoint.pt holds, in addition to the policy."""
     others = {name: part for name, part in vars(agent).items() if not is_network(part)}
     del others["charts"]
     return {
@@ -1974,7 +1979,7 @@ def training_state(agent: Agent, experience: Any) -> dict[str, Any]:
 
 
 def optimizer_settings(agent: Agent) -> dict[str, str]:
-    """Each optimiser's rates and options, as text, by which a resume sees that a flag changed."""
+    """Each optimiser's settings as text. A resume compares them, to see if a flag changed."""
     held = vars(agent).items()
     return {name: repr(part) for name, part in held if isinstance(part, torch.optim.Optimizer)}
 
@@ -1984,7 +1989,7 @@ def restore(args: Args, envs: Environments, agent: Agent, experience: Any) -> fl
     saved = load_file(args.resume, "checkpoint.pt")
     require_same_run(args, saved["args"], saved["global_step"])
     require_same_spaces(saved["spaces"], envs)
-    states = copy.deepcopy(saved["parts"] | saved["others"])  # or they would keep the file mapped
+    states = copy.deepcopy(saved["parts"] | saved["others"])  # a copy frees the mapped file
     for name, settings in optimizer_settings(agent).items():
         if name in states and saved["optimizers"].get(name) != settings:  # a new flag wins
             states[name]["param_groups"] = getattr(agent, name).state_dict()["param_groups"]
@@ -2012,7 +2017,7 @@ def load_states(agent: Agent, states: dict[str, Any]) -> None:
         try:
             if isinstance(part, nn.Module):
                 for key, own in part.state_dict().items():
-                    if "normalizers" in key:  # format 3 has a mean for each channel, so broadcast
+                    if "normalizers" in key:  # format 3 files may hold one value for each channel
                         state[key] = state[key].expand_as(own)
             setattr(agent, name, restored(part, state))
         except (KeyError, RuntimeError, ValueError) as error:
@@ -2024,7 +2029,8 @@ def require_same_run(args: Args, saved: dict[str, Any], timesteps: int) -> None:
     for name in FIXED_ON_RESUME:
         if name in saved and not np.array_equal(getattr(args, name), saved[name]):
             raise RunError(f"{flag_of(name)} cannot change: the run is built on {saved[name]}.")
-    if args.total_timesteps < min(timesteps, saved["total_timesteps"]):  # a run may overshoot it
+    # A finished run may be a few timesteps past its budget, so the same budget is still allowed.
+    if args.total_timesteps < min(timesteps, saved["total_timesteps"]):
         raise RunError(f"--total-timesteps counts from the start, and {timesteps:,} are done.")
 
 
@@ -2033,19 +2039,21 @@ def spaces_of(envs: Environments) -> list[tuple]:
 
 
 def require_same_spaces(described: list[tuple], envs: Environments) -> None:
+    """The bounds of the observations may change, but those of the actions may not."""
     old = [build_space(description) for description in described]
     new = [envs.layout.space, envs.action_map.space]
-    if list(map(outline, old)) != list(map(outline, new)) or old[1] != new[1]:
+    _, old_actions = old
+    if list(map(outline, old)) != list(map(outline, new)) or old_actions != envs.action_map.space:
         raise RunError(f"The run's spaces are {old},\nand this environment's are {new}.")
 
 
 def outline(space: gym.Space) -> Any:
-    """What decides the place of each feature. Unlike ==, it heeds the order of a Dict's keys."""
+    """A space's structure, for comparing. Unlike ==, it depends on the order of a Dict's keys."""
     if isinstance(space, spaces.Dict):
         return [(key, outline(part)) for key, part in space.items()]
     if isinstance(space, spaces.Tuple):
         return [outline(part) for part in space]
-    if isinstance(space, spaces.Box):  # whose bounds may change
+    if isinstance(space, spaces.Box):  # its bounds are left out
         return space.shape, space.dtype in (np.uint8, bool)
     return describe_space(space)
 
@@ -2069,7 +2077,7 @@ def set_rng_states(states: dict[str, Any], device: torch.device) -> None:
 
 def describe_space(space: Any) -> tuple[str, Any]:
     """A space as plain data, so that a policy loads with no pickle and no environment."""
-    # gymnasium's own class, as the space may be of a subclass
+    # The space may be of a user's subclass, so find the gymnasium class that it derives from.
     kind = next(x.__name__ for x in type(space).__mro__ if x.__module__.startswith("gymnasium."))
     if kind == "Dict":
         return kind, [(key, describe_space(part)) for key, part in space.items()]
@@ -2129,7 +2137,7 @@ def load_policy(run_dir: str | Path, device: str = "cpu") -> Policy:
     """The policy saved in a run folder, finished or not. It needs only policy.pt."""
     saved = load_file(os.path.expanduser(run_dir), "policy.pt")
     args = Args()
-    vars(args).update(saved["args"], device=device)  # with any subclass's fields
+    vars(args).update(saved["args"], device=device)  # this also sets an Args subclass's fields
     observation_space, action_space = map(build_space, saved["spaces"])
     layout, action_map = Layout(observation_space, args), ActionMap(action_space)
     with torch.random.fork_rng(devices=[]):  # making networks draws random numbers
@@ -2162,8 +2170,8 @@ def evaluate(args: Args, make_env: Callable | None = None) -> dict[str, list[flo
         if policy.layout.stack != args.frame_stack:
             raise RunError(f"--frame-stack cannot change: the policy has {policy.layout.stack}.")
         results = score(policy.agent, envs, Path(args.run_dir or folder))
-    if args.run_dir and not Path(args.run_dir, "policy.pt").exists():  # never over a run's own
-        Path(args.run_dir, "args.json").unlink(missing_ok=True)  # of an earlier evaluation
+    if args.run_dir and not Path(args.run_dir, "policy.pt").exists():  # never overwrite a run
+        Path(args.run_dir, "args.json").unlink(missing_ok=True)  # left by an earlier evaluation
         write_settings(Path(args.run_dir), args, envs.vector.digest)
         write_json(Path(args.run_dir, "results.json"), results)
     return results["eval"]
@@ -2223,7 +2231,7 @@ def measures_of(episodes: list[Episode]) -> dict[str, Any]:
 
 
 def play(agent: Agent, envs: Environments, deterministic: bool, film: Any) -> list[Episode]:
-    """Score the first --eval-episodes to start, since the first to finish are the short ones."""
+    """Score the episodes that begin first. Those that finish first would be the short ones."""
     wanted = envs.args.eval_episodes
     limit = envs.vector.time_limit or envs.args.eval_max_steps
     envs.restart(iter(derive_seeds(wanted, envs.args.seed, EVALUATION_ENVS)))
@@ -2236,7 +2244,7 @@ def play(agent: Agent, envs: Environments, deterministic: bool, film: Any) -> li
             if len(episodes) + len(watched) < wanted:
                 watched.setdefault(env, Counter())
         if film:
-            frame = np.asarray(envs.vector.render()[0])  # floats up to 1 would record as black
+            frame = np.asarray(envs.vector.render()[0])  # if it is floats from 0 to 1, scale it up
             film.append_data(np.uint8(frame * (255 if frame.max() <= 1 else 1)))
         step = envs.step(agent.act(observations, deterministic))
         for env, sums in sorted(watched.items()):
@@ -2254,7 +2262,7 @@ def play(agent: Agent, envs: Environments, deterministic: bool, film: Any) -> li
             del watched[env]
         if lost > 100 * wanted:
             raise RunError("Nearly every episode ends in a discard_step, so none can be scored.")
-        if not watched and envs.lengths.max() >= limit:  # a cut episode still runs, so end it
+        if not watched and envs.lengths.max() >= limit:  # reset the episodes that were cut
             envs.restart(envs.seeds)
     return episodes
 
@@ -2263,7 +2271,7 @@ def play(agent: Agent, envs: Environments, deterministic: bool, film: Any) -> li
 
 
 def parse_command_line() -> Args:
-    """Only the flags that were typed are given to Args, so that the rest yield to a preset."""
+    """Give Args only the flags that were typed, so that a preset can set the others."""
 
     def typed_as(metavar: str, parse: Callable[[str], Any]) -> Any:
         return constructors.PrimitiveConstructorSpec(
