@@ -827,7 +827,7 @@ RunError = gym.error.Error
 
 NOT_SAVED = ("run_dir", "resume", "auto_resume", "same_task", "evaluate")
 UNNAMED = "make_env"  # the env_id of a task that a function builds, if no name is given
-MADE = "make_env:"  # the prefix of its env_id, if a name is given
+NAME_PREFIX = "make_env:"  # if such a task is named Foo, its env_id is "make_env:Foo"
 # The random streams that one --seed gives.
 TRAINING, TRAINING_ENVS, EVALUATION_ENVS, EVALUATION, WORKERS = range(5)
 
@@ -851,7 +851,7 @@ def fill_settings(args: Args, given: dict[str, Any]) -> None:
     if "preset" in saved and "preset" in given and given["preset"] != saved["preset"]:
         raise RunError(f"--preset cannot change: the run has {saved['preset']}.")
     saved_id = saved.get("env_id", "")
-    same_ids = (saved_id, saved_id.removeprefix(MADE))
+    same_ids = (saved_id, saved_id.removeprefix(NAME_PREFIX))
     another_id = "env_id" in given and given["env_id"] not in same_ids
     if another_id and not given.get("same_task"):  # the saved kwargs are the old environment's
         for name in ("env_kwargs", "eval_env_id", "eval_env_kwargs"):
@@ -936,7 +936,8 @@ def prepare(args: Args, make_env: Callable | None, make_eval_env: Callable | Non
     seed_process(args.seed, TRAINING)
     env_id = task_id(args.env_id, Args.env_id, make_env, "make_env")
     eval_env_id = task_id(args.eval_env_id, None, make_eval_env, "make_eval_env")
-    # `replace` calls fill_settings, so --auto-resume finds a checkpoint that is newer than `args`.
+    # `replace` also reruns fill_settings, so --auto-resume looks for a checkpoint again, in case
+    # one was written after `args` was made.
     args = replace(args, env_id=env_id, eval_env_id=eval_env_id)
     if args.resume and not args.same_task:
         require_same_task(args, load_file(args.resume, "checkpoint.pt")["args"])
@@ -945,13 +946,13 @@ def prepare(args: Args, make_env: Callable | None, make_eval_env: Callable | Non
 
 def task_id(given: str | None, default: str | None, function: Any, parameter: str) -> Any:
     """The id that a run records. If a function builds the task, a given id is only its name."""
-    if given and (given == UNNAMED or given.startswith(MADE)):  # this id comes from a saved run
+    if given and (given == UNNAMED or given.startswith(NAME_PREFIX)):  # from a saved run
         if not function:
             raise RunError(f"This run's task came from {parameter}=. Give that again, or an id.")
         return given
     if not function:
         return given
-    return UNNAMED if given == default else f"{MADE}{given}"
+    return UNNAMED if given == default else f"{NAME_PREFIX}{given}"
 
 
 def require_same_task(args: Args, saved: dict[str, Any]) -> None:
@@ -1325,8 +1326,9 @@ def source_digest(env: Any) -> str:
 class Tidy(gym.Wrapper):
     """Reads what one environment returns, before gymnasium's batching can cast it in silence.
 
-    Batching gives each key of `info` the type of its first value, so 0.5 after 0 would be 0. It
-    leaves tuples alone, so this wrapper's `info` is {"pairs": (the real info, the raw reward)}.
+    Batching casts each key of `info` to the first environment's type: if that one gives the int 0,
+    the next one's 0.5 becomes 0. Batching leaves tuples alone, so this wrapper's `info` is
+    {"pairs": (the real info, the raw reward)}.
     """
 
     def __init__(self, make: Callable, args: Args, index: int, main_pid: int) -> None:
@@ -1429,7 +1431,7 @@ class Native(vector.VectorWrapper):
         return rewards
 
     def reset(self, *, seed: Any = None, options: Any = None) -> tuple:
-        # It takes one seed for all its rows, and ale-py's overflows on a large one.
+        # A native environment takes a single seed. Keep it small, or it overflows in ale-py.
         seed = None if seed[0] is None else seed[0] % 2**30
         observations, infos = self.env.reset(seed=seed, options=options)
         return self.flatten(observations), infos
@@ -1453,7 +1455,7 @@ class Native(vector.VectorWrapper):
 
 
 class Stop:
-    """Handles stop signals. One interrupts a call to an environment, since that call may hang.
+    """Handles stop signals. During a call to an environment, which may hang, they exit at once.
 
     Anywhere else, the stop is deferred until `check`. An exception there could leave an update half
     made, or a library's lock held.
@@ -1509,9 +1511,9 @@ class Environments(AbstractContextManager):
 
     An environment may steer this through its `info`:
 
-    - "discard_step", with an ending: the step's outcome is lost, as when a simulator crashes.
-    - "discard_step", without an ending: a vector environment has no outcome for that row yet. The
-      row's action is kept, and sent again, until it has.
+    - "discard_step", with terminated or truncated: the outcome is lost, as if a simulator crashed.
+    - "discard_step", with neither: the outcome in this row of a vector environment is not ready.
+      The row's action is sent again at each step, until its outcome arrives.
     - "action_taken": the action that was really taken, if it was not the agent's.
     """
 
@@ -1605,7 +1607,7 @@ class Environments(AbstractContextManager):
         raw_rewards = self.vector.raw_rewards
         timesteps = len(valid)
         if np.count_nonzero(valid) < len(valid):  # invalid rows keep their stacks, and get 0
-            timesteps = int(np.count_nonzero(valid | ended))  # a discarded step counts too
+            timesteps = int(np.count_nonzero(valid | ended))  # a discarded last step counts too
             stacks = np.where(valid[:, None], stacks, self.observations)
             rewards = np.where(valid, rewards, 0)
             raw_rewards = np.where(valid, raw_rewards, 0)
@@ -1770,7 +1772,7 @@ class Run:
             envs.stop.check()
             if not self.agent.updates:
                 say("warning: the budget ended before the first update, so nothing was learned.")
-            # The returns are empty unless this very timestep has been evaluated.
+            # `publish` leaves the lists in results["eval"] empty until this timestep is evaluated.
             already_scored = self.results.get("eval", {}).get("stochastic")
             if args.eval_episodes and not (args.auto_resume and already_scored):
                 self.evaluate()
@@ -1810,7 +1812,7 @@ class Run:
         write_file(self.dir / "checkpoint.pt", policy | rest)
         self.publish(policy)
         self.saved_at = self.agent.timesteps
-        # A crash then costs little, and saving takes a twentieth of the time at most.
+        # Save every 30 seconds, or less often if saving would take over 5% of the run's time.
         self.next_save = time.monotonic() + max(30, 20 * (time.monotonic() - started))
 
     def policy(self) -> dict[str, Any]:
@@ -2137,7 +2139,8 @@ def restore(args: Args, envs: Environments, agent: Agent, experience: Any) -> fl
     saved = load_file(args.resume, "checkpoint.pt")
     require_same_run(args, saved["args"], saved["global_step"])
     require_same_spaces(saved["spaces"], envs)
-    states = copy.deepcopy(saved["parts"] | saved["others"])  # a copy frees the mapped file
+    # Copied, so that no tensor keeps the memory-mapped checkpoint open.
+    states = copy.deepcopy(saved["parts"] | saved["others"])
     for name, settings in optimizer_settings(agent).items():
         if name in states and saved["optimizers"].get(name) != settings:  # a new flag wins
             states[name]["param_groups"] = getattr(agent, name).state_dict()["param_groups"]
@@ -2388,7 +2391,11 @@ def measures_of(episodes: list[Episode]) -> dict[str, Any]:
 
 
 def play(agent: Agent, envs: Environments, deterministic: bool, film: Any) -> list[Episode]:
-    """Score the episodes that begin first. Those that finish first would be the short ones."""
+    """Play --eval-episodes episodes.
+
+    With parallel environments, it scores the first episodes to start. Taking the first to finish
+    would favour short ones.
+    """
     wanted = envs.args.eval_episodes
     limit = envs.vector.time_limit or envs.args.eval_max_steps
     envs.restart(iter(derive_seeds(wanted, envs.args.seed, EVALUATION_ENVS)))
@@ -2462,7 +2469,8 @@ def parse_command_line() -> Args:
 
 
 def main() -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):  # Windows pipes in cp1252, which has no γ
+    # On Windows, piped output is in cp1252, which cannot encode the γ in --help.
+    if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         args = parse_command_line()
