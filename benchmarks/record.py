@@ -9,6 +9,7 @@ import shlex
 import signal
 import subprocess
 import sys
+from collections.abc import Iterable
 from importlib.metadata import distributions
 from pathlib import Path
 
@@ -50,6 +51,16 @@ def provenance(script: str) -> dict[str, str]:
         "commit": commit + ("-edited" if edited else ""),
         "versions": " ".join(f"{name}=={found[name]}" for name in LIBRARIES if name in found),
     }
+
+
+def commits_in(files: Iterable[Path]) -> str:
+    """The commits that made these results, in short. A resumed run may have several."""
+    commits = set()
+    for file in filter(Path.exists, files):
+        for row in csv.DictReader(file.read_text("utf-8-sig").splitlines()):
+            for commit in row.get("commit", "unknown").split("; "):
+                commits.add(commit[:7] + ("-edited" if commit.endswith("-edited") else ""))
+    return ", ".join(sorted(commits))
 
 
 def record(setup: Setup, seed: int, folder: Path, result: Path) -> None:

@@ -16,6 +16,7 @@ from onefile_rl.groups import Group, by_task
 from onefile_rl.plots import draw
 from onefile_rl.runs import Run
 from onefile_rl.tables import table
+from record import commits_in
 from suites import ABLATIONS, RESULTS, SUITES, Setup
 
 
@@ -34,9 +35,20 @@ def read_result(path: Path) -> Run:
         sys.exit(f"{path} is damaged. Delete it, and learn.py will write it again.")
 
 
+def files_of(setup: Setup, results: Path) -> list[Path]:
+    return [results / f"{setup.name(1 + i)}.csv" for i in range(setup.seeds)]
+
+
 def load(setup: Setup, results: Path) -> Group:
-    runs = [read_result(results / f"{setup.name(1 + i)}.csv") for i in range(setup.seeds)]
+    runs = [read_result(file) for file in files_of(setup, results)]
     return Group(setup.task, setup.label, setup.timesteps, runs)
+
+
+def table_of(setups: list[Setup], results: Path) -> str:
+    """The comparing tool's table, with one more column, of the commits that made each row."""
+    lines = table([load(setup, results) for setup in setups]).splitlines()
+    cells = ["Commit", "---", *(commits_in(files_of(setup, results)) for setup in setups)]
+    return "".join(f"{line} {cell} |\n" for line, cell in zip(lines, cells, strict=True))
 
 
 def panels(suite: list[Group]) -> dict[str, list[Group]]:
@@ -63,7 +75,7 @@ def main(results: Path = RESULTS) -> None:
     for name, suite in suites.items():
         if titled := panels(suite):
             draw(titled, results / f"{name}.png")
-            tables[name] = table(suite)
+            tables[name] = table_of(SUITES[name], results)
             print(f"{name}, plotted in {results / name}.png\n\n{tables[name]}")
     if not tables:
         sys.exit(f"{results} holds no results. Make some with learn.py.")

@@ -18,7 +18,7 @@ import tyro
 from tqdm import tqdm
 
 from goals import GOALS
-from record import provenance
+from record import commits_in, provenance
 from speed import Program
 from suites import RESULTS
 
@@ -68,7 +68,7 @@ def summary(files: list[Path]) -> tuple[bool, float, str]:
 
 
 def table(results: Path) -> str:
-    header = ["Script", "Task", "Return", "onefile-rl", "Stable-Baselines3", "Sooner by"]
+    header = ["Script", "Task", "Return", "onefile-rl", "Stable-Baselines3", "Sooner by", "Commit"]
     rows = [header, ["---"] * len(header)]
     for name, goal in GOALS.items():
         (we_missed, own, own_cell), (peer_missed, peer, peer_cell) = (
@@ -78,7 +78,8 @@ def table(results: Path) -> str:
         ratio = f"{'over ' * peer_missed}{peer / own:.1f}×"
         ratio = "" if we_missed or math.isnan(peer) else ratio
         score = f"{goal.score:,}".replace("-", "−")
-        rows.append([goal.script, goal.env_id, score, own_cell, peer_cell, ratio])
+        commits = commits_in(file_of(results, name, "ours", seed) for seed in SEEDS)
+        rows.append([goal.script, goal.env_id, score, own_cell, peer_cell, ratio, commits])
     return "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
 

@@ -193,13 +193,15 @@ def test_native_turn_is_one_rollout_of_real_timesteps(monkeypatch, capsys):
 def test_report_shows_each_seed_and_marks_missing_ones(capsys):
     setup = suites.SUITES["ppo"][0]
     (RESULTS / setup.name(1)).parent.mkdir(parents=True)
-    for seed, row in {1: "10,4,60,0 2", 3: "30,8,120,2 4"}.items():
+    rows = {1: "10,4,60,0 2,aaaaaaaaaa", 3: "30,8,120,2 4,aaaaaaaaaa; bbbbbbbbbb-edited"}
+    for seed, row in rows.items():
         path = RESULTS / f"{setup.name(seed)}.csv"
-        path.write_text(f"deterministic,stochastic,train_seconds,curve\n{row}\n")
+        path.write_text(f"deterministic,stochastic,train_seconds,curve,commit\n{row}\n")
     report.main(RESULTS)
     printed = capsys.readouterr().out
     each = "10.0 / not run / 30.0"
     expected = f"20.0 (10.0 to 30.0) | {each} | 6.0 | 2.0 (1.0 to 3.0) | 1.5 |"
+    expected += " aaaaaaa, bbbbbbb-edited |"
     assert f"| HalfCheetah-v5 | PPO | {expected}" in printed
     assert "| Hopper-v5 | PPO |  | not run / not run /" in printed
     assert [file.name for file in RESULTS.glob("*.png")] == ["ppo.png"]
@@ -222,8 +224,8 @@ def test_report_fills_an_empty_place_and_keeps_the_text_after_it(monkeypatch):
 def test_published_tables_are_those_of_the_committed_results():
     readme = (ROOT / "benchmarks/README.md").read_text("utf-8")
     published = dict(re.findall(r"<!-- ([\w-]+) -->\n(.*?)<!-- end -->", readme, re.DOTALL))
-    scores = {
-        name: [report.load(setup, suites.RESULTS) for setup in suite]
+    assert published == {
+        name: report.table_of(suite, suites.RESULTS)
         for name, suite in suites.SUITES.items()
+        if report.panels([report.load(setup, suites.RESULTS) for setup in suite])
     }
-    assert published == {name: report.table(x) for name, x in scores.items() if report.panels(x)}
