@@ -43,8 +43,10 @@ Differences from the paper, and why:
   kept as those move (Pop-Art). A reward is clipped at 10 spreads beyond the sizes that have
   recurred in the replay. The game presets scale nothing.
 - Images are padded, where a stride would skip a pixel. Atari's episodes may last 30 minutes, not 5.
-- --layer-norm, which the MinAtar preset has, normalises the last hidden layer before its ReLU (as
-  PQN does, Gallici et al. 2024), which keeps its units in use.
+- Except on Atari, LayerNorm comes before the last hidden ReLU (as in PQN, Gallici et al. 2024).
+  Without it, values can diverge: on Taxi, whose best return is 20, they pass 1,000.
+- The MinAtar preset has rainbow.py's --weight-decay, so that the two differ by little but
+  Rainbow's components.
 - --apex-epsilons explores as Ape-X does (Horgan et al. 2018). A lone environment gets 0.4.
 - With --action-masks, acting and the target's choice of next action keep to the allowed ones.
 - Deterministic evaluation takes no random action; stochastic evaluation uses training's ε.
@@ -79,17 +81,18 @@ class Args:
     """Train DQN. A timestep is one action in one environment; counts sum over environments."""
 
     hidden_sizes: tuple[Count, ...] = (128, 128)  # widths of the fully connected layers
-    layer_norm: bool = False  # LayerNorm before the last hidden ReLU, which keeps its units alive
+    layer_norm: bool = True  # LayerNorm before the last hidden ReLU, which keeps values bounded
     buffer_size: Count = 100_000  # observations kept for replay (N)
     batch_size: Count = 128  # transitions in an update
     learning_starts: Whole = 1_000  # timesteps of random actions before the first update
     train_frequency: Count = 4  # timesteps between updates
-    target_network_frequency: Count = 200  # timesteps, not updates, between target copies (C)
+    target_network_frequency: Count = 100  # timesteps, not updates, between target copies (C)
     tau: Share = 1.0  # how far the target network moves in a copy; the paper's is 1
     gamma: Share = 0.99  # discount for each timestep (γ)
-    learning_rate: Positive = 1e-3  # Adam's step size
+    learning_rate: Positive = 3e-4  # Adam's step size
     anneal_lr: bool = True  # lower the learning rate linearly to 0 over the budget
     adam_eps: Positive = 1e-8  # Adam's ε
+    weight_decay: Weight = 0.0  # a step shrinks every weight by this times the learning rate
     max_grad_norm: Positive = 10.0  # longer gradients are scaled down to this norm
     huber_delta: Positive = 300.0  # the loss is squared up to this error, and linear beyond
     start_e: Share = 1.0  # chance of a random action at the start (ε)
@@ -145,14 +148,15 @@ class Args:
 ALGORITHM = "dqn"
 PRESETS: dict[str, dict[str, Any]] = {"vector": {}}  # defaults, which any flag overrides
 RAW = dict(norm_obs=False, norm_reward=False, huber_delta=1.0)  # for games
-# Young and Tian 2019, but with LayerNorm, fewer and larger updates, and a higher rate, which falls.
+# Young and Tian 2019, but with fewer and larger updates, weight decay, and a higher, falling rate.
 PRESETS["minatar"] = RAW | dict(
-    total_timesteps=1_000_000, hidden_sizes=(128,), layer_norm=True, exploration_fraction=0.1,
+    total_timesteps=1_000_000, hidden_sizes=(128,), exploration_fraction=0.1,
+    learning_rate=1e-3, weight_decay=0.3,
     learning_starts=5_000, train_frequency=16, target_network_frequency=1_000, num_envs=16,
 )  # fmt: skip
 PRESETS["atari"] = RAW | dict(
     total_timesteps=50_000_000, eval_max_steps=27_000,
-    clip_rewards=True, terminal_on_life_loss=True, hidden_sizes=(512,),
+    clip_rewards=True, terminal_on_life_loss=True, hidden_sizes=(512,), layer_norm=False,
     buffer_size=1_000_000, batch_size=32, learning_starts=20_000, target_network_frequency=8_000,
     learning_rate=6.25e-5, anneal_lr=False, adam_eps=1.5e-4, end_e=0.01, exploration_fraction=0.02,
 )  # fmt: skip
@@ -431,9 +435,8 @@ class Agent:
         self.target = copy.deepcopy(self.online, shared).requires_grad_(False)
         self.value_scale = ValueScale(output_std=30.0).to(self.device)
         self.weights = list(self.online.parameters())
-        self.optimizer = torch.optim.Adam(
-            self.weights, args.learning_rate, eps=args.adam_eps, fused=True
-        )
+        adam: Any = dict(eps=args.adam_eps, weight_decay=args.weight_decay, fused=True)
+        self.optimizer = torch.optim.AdamW(self.weights, args.learning_rate, **adam)
         self.charts: dict[str, Tensor] = {}  # a detached scalar put here is charted
 
     def explore_anew(self) -> None:
@@ -2084,6 +2087,18 @@ def build_space(description: tuple[str, Any]) -> gym.Space:
 # ---- Trained policies, and their evaluation ------------------------------------------------------
 
 
+def first_states(agent: Agent, count: int) -> Tensor:
+    """What an agent remembers where an episode starts. With no memory, each row is empty."""
+    return torch.zeros(count, getattr(agent, "state_size", 0), device=agent.device)
+
+
+def act(agent: Any, observations: Tensor, masks: Any, states: Tensor, deterministic: bool) -> tuple:
+    """Give the actions and next states. An agent that has a `state_size` has a memory."""
+    if hasattr(agent, "state_size"):
+        return agent.act(observations, states, deterministic, masks)
+    return agent.act(observations, deterministic, masks), states
+
+
 class Policy:
     """A trained policy: the environment's own observation in, its own action out."""
 
@@ -2095,7 +2110,8 @@ class Policy:
         self.reset()
 
     def reset(self) -> None:
-        """An episode starts: forget any stack of frames."""
+        """An episode starts: forget any memory, and any stack of frames."""
+        self.states = first_states(self.agent, 1)
         self.stack: np.ndarray | None = None
 
     def __call__(
@@ -2110,7 +2126,7 @@ class Policy:
             self.stack = np.tile(frame, self.layout.stack)
         self.stack = pushed(self.stack, frame)
         observations = torch.from_numpy(self.stack).to(self.agent.device)
-        actions = self.agent.act(observations, deterministic, masks)
+        actions, self.states = act(self.agent, observations, masks, self.states, deterministic)
         batch = self.action_map.to_env(actions.numpy(force=True))
         (action,) = vector.utils.iterate(self.batch_space, batch)
         if isinstance(self.action_map.space, spaces.Discrete):
@@ -2224,6 +2240,7 @@ def play(agent: Agent, envs: Environments, deterministic: bool, film: Any) -> li
     wanted = envs.args.eval_episodes
     limit = envs.vector.time_limit or envs.args.eval_max_steps
     envs.restart(iter(derive_seeds(wanted, envs.args.seed, EVALUATION_ENVS)))
+    states = first_states(agent, envs.vector.num_envs)
     episodes: list[Episode] = []
     watched: dict[int, Any] = {}  # the rows whose episodes will be scored, with their sums
     lost = 0  # episodes that ended in a discard_step, and so are played again
@@ -2235,7 +2252,10 @@ def play(agent: Agent, envs: Environments, deterministic: bool, film: Any) -> li
         if film:
             frame = np.asarray(envs.vector.render()[0])  # if it is floats from 0 to 1, scale it up
             film.append_data(np.uint8(frame * (255 if frame.max() <= 1 else 1)))
-        step = envs.step(agent.act(observations, deterministic, envs.masks))
+        states = states.masked_fill(envs.starts, 0)  # a new episode remembers nothing
+        actions, next_states = act(agent, observations, envs.masks, states, deterministic)
+        step = envs.step(actions)
+        states[step.valid] = next_states[step.valid]
         for env, sums in sorted(watched.items()):
             if step.valid[env]:
                 sums.update(numbers_in(step.infos[env]))

@@ -79,6 +79,7 @@ MINATAR = ("Asterix", "Breakout", "Freeway", "Seaquest", "SpaceInvaders")
 MINATAR_FLAGS = ("--eval-episodes", "100")
 SAC_FLAGS = ("--num-envs", "4")
 SHORT_BUDGET = ("--preset", "short-budget", *SAC_FLAGS)
+PAPER = ("--preset", "paper")
 PINK_NOISE = ("--pink-noise", "--initial-std", "1")
 GAMES = ("Breakout", "Pong", "Qbert", "Seaquest", "SpaceInvaders")
 
@@ -92,6 +93,11 @@ SUITES: dict[str, list[Setup]] = {
     "ablation": both(*ABLATION_TASK, MINATAR_FLAGS)
     + [Setup(name, "rainbow", *ABLATION_TASK, MINATAR_FLAGS + x) for name, x in ABLATIONS.items()],
     "ppo": [Setup("PPO", "ppo_continuous", env, 1_000_000, 3) for env in MUJOCO],
+    "ppo-paper": [
+        Setup("PPO paper", "ppo_continuous", env, 1_000_000, 3, PAPER, compiled=True)
+        for env in (*MUJOCO, "Ant-v5")
+    ]
+    + [Setup("PPO", "ppo_continuous", "Ant-v5", 1_000_000, 3, compiled=True)],
     "ppo-discrete": [Setup("PPO", "ppo_discrete", *task) for task in PPO_DISCRETE],
     "memory": memory(HIDDEN, "CartPoleNoVel-v1", "ppo_discrete")
     + memory(HIDDEN, "PendulumNoVel-v1", "ppo_continuous")
@@ -115,5 +121,8 @@ SUITES: dict[str, list[Setup]] = {
     ],
     # Full length, for people who have the machines.
     "atari-50m": [setup for game in GAMES for setup in both(f"ALE/{game}-v5", 50_000_000, 3)],
-    "sac-1m": [Setup("SAC", "sac", env, 1_000_000, 5) for env in MUJOCO],
+    "sac-1m": [
+        Setup("SAC", "sac", env, 1_000_000, 2, SAC_FLAGS, compiled=True)
+        for env in ("HalfCheetah-v5", "Walker2d-v5")
+    ],
 }

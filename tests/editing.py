@@ -27,6 +27,7 @@ OWN_ANCHORS = {
         "hidden layer": "orthogonal(nn.Linear(inputs, outputs), math.sqrt(2))",
         "value network": "self.critic",
     },
+    "dqn": {"optimiser": "torch.optim.AdamW"},
     "rainbow": {"optimiser": "torch.optim.AdamW"},
     "sac": {
         "backward": " q_loss.backward()",

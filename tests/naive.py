@@ -64,7 +64,8 @@ class DQN:
     def __init__(self, args, agent):
         self.args = args
         self.online, self.target = copy_weights(agent.online), copy_weights(agent.target)
-        self.adam = torch.optim.Adam(self.online.values(), args.learning_rate, eps=args.adam_eps)
+        options = dict(eps=args.adam_eps, weight_decay=args.weight_decay)
+        self.adam = torch.optim.AdamW(self.online.values(), args.learning_rate, **options)
 
     def head(self, weights, names, observation):
         first, second, norm, last = names
@@ -91,9 +92,6 @@ class Rainbow(DQN):
 
     def __init__(self, args, agent):
         super().__init__(args, agent)
-        self.adam.param_groups[0].update(
-            weight_decay=args.weight_decay, decoupled_weight_decay=True
-        )
         self.gap = (args.v_max - args.v_min) / (args.n_atoms - 1)
         self.atoms = args.v_min + self.gap * torch.arange(args.n_atoms)
         self.noise_sizes = {

@@ -67,7 +67,7 @@ def test_error_is_clipped_at_ten_spreads_of_the_returns_in_any_units(train, rewa
 
 
 def test_gradient_is_clipped(train):
-    agent = train(max_grad_norm=1e-3).agent
+    agent = train({"pays_for_action": True}, max_grad_norm=1e-3).agent
     assert torch.cat([x.grad.flatten() for x in agent.weights]).norm() == pytest.approx(1e-3, 1e-3)
 
 
@@ -262,3 +262,13 @@ def test_replay_equals_whole_episodes_kept_in_lists(script, steps, length, histo
     assert required <= set(map(tuple, rows)) <= allowed
     drawn = replay.sample(2000) if script is dqn else replay.sample(2000, 1)[0]
     assert set(drawn) == set(slots)
+
+
+@only(dqn)
+def test_default_values_stay_below_the_best_return_on_one_hot_states(script):
+    task = dict(env_id="Taxi-v4", total_timesteps=40_000, num_envs=8, eval_episodes=0)
+    random_play = dict(end_e=1.0, anneal_lr=False)  # which leaves the most actions unchecked
+    script.train(script.Args(**task, **random_play, run_dir="taxi"))
+    agent = script.load_policy("taxi").agent
+    values = agent.value_scale.mean + agent.value_scale.unit * agent.online(torch.eye(500))
+    assert values.amax(1).median() < 20  # a delivery pays 20, and ends the episode

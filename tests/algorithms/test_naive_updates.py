@@ -21,7 +21,7 @@ PPO |= dict(gamma=0.83, gae_lambda=0.6, update_epochs=3)
 SUPPORT = dict(n_atoms=7, v_min=-1.5, v_max=2.5)
 CHOICES = naive.DiscretePPO.CHOICES
 TWINS = {
-    dqn: (naive.DQN, Q_LEARNING | dict(max_grad_norm=0.25)),
+    dqn: (naive.DQN, Q_LEARNING | dict(max_grad_norm=0.25, weight_decay=0.4)),
     rainbow: (
         naive.Rainbow,
         Q_LEARNING | dict(max_grad_norm=0.9, noisy_std=0.8, weight_decay=0.4) | SUPPORT,

@@ -10,18 +10,18 @@ from pathlib import Path
 from harness import PPOS, ROOT, SCRIPTS, is_discrete
 
 
-def acting(script):
-    """What `Agent.act` takes: masks, and a memory."""
-    return is_discrete(script), hasattr(script, "Memory")
-
-
 def kind(script):
     """Which actions there are, and whether another than the agent may choose them."""
     return is_discrete(script), script in PPOS
 
 
 # Below the divider, a name has one text in all the scripts, or else in each of these groups.
-GROUPS = {"Environments": is_discrete, "ActionMap": kind, "Policy": acting, "play": acting}
+GROUPS = {
+    "Environments": is_discrete,
+    "ActionMap": kind,
+    "Policy": is_discrete,
+    "play": is_discrete,
+}
 SHARED_ABOVE = {
     "convolutions",
     "Encoder",
