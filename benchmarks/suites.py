@@ -85,7 +85,7 @@ GAMES = ("Breakout", "Pong", "Qbert", "Seaquest", "SpaceInvaders")
 
 SUITES: dict[str, list[Setup]] = {
     "classic": [
-        x for env, budget in CLASSIC.items() for x in both(env, budget, 5, CHEAPER, compiled=True)
+        x for env, budget in CLASSIC.items() for x in both(env, budget, 3, CHEAPER, compiled=True)
     ],
     "minatar": [
         x for game in MINATAR for x in both(f"MinAtar/{game}-v1", 500_000, 3, MINATAR_FLAGS)

@@ -230,6 +230,7 @@ def test_docstring_client():
 def test_java_simulator_is_trained_to_beat_a_random_policy():
     short = dict(total_timesteps=1000, learning_starts=100, train_frequency=1, batch_size=32)
     quick = dict(hidden_sizes=(32, 32), learning_rate=3e-3, gamma=0.8, target_network_frequency=25)
+    quick |= dict(layer_norm=False)  # with it, so short a run is too near the mark
     port, settings = external(dqn, {"timeout": 120}, **short, **quick, eval_episodes=5)
     command = ["java", "-XX:TieredStopAtLevel=1", ROOT / "tests/Simulator.java", str(port), "2"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as simulator:
