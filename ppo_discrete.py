@@ -465,8 +465,6 @@ class Agent:
     def __init__(self, args: Args, layout: "Layout", actions: "ActionMap") -> None:
         self.args, self.device = args, pick_device(args.device)
         self.timesteps = self.updates = 0  # `run.tick` keeps the first up to date
-        if actions.size:
-            raise RunError(f"{ALGORITHM}.py does not take {actions.space} actions.\n{WHICH_SCRIPT}")
         # The actor and the critic share every hidden layer after an image, and otherwise none.
         shared, own = (args.hidden_sizes, ()) if layout.images else ((), args.hidden_sizes)
         layers: list[nn.Module] = [encoder := Encoder(layout, args)]
@@ -1102,29 +1100,6 @@ WHICH_SCRIPT = """Use sac.py or ppo_continuous.py for Boxes, dqn.py or rainbow.p
 and ppo_discrete.py for discrete parts. A mix of the two kinds needs ppo_recurrent.py."""
 
 
-class Bounds:
-    """Stretches actions from ±1 to the bounds of one Box. An open end is not stretched."""
-
-    def __init__(self, box: spaces.Box) -> None:
-        self.box: Any = box
-        low, high = box.low.astype(float), box.high.astype(float)
-        self.closed = (low > -1e30) & (high < 1e30)  # the largest float often stands for infinity
-        low, high = np.where(self.closed, low, -1), np.where(self.closed, high, 1)
-        self.centre = (high + low) / 2
-        self.radius = (high - low) / 2
-        # PPO's first mean action. It is 0, or the nearest bound of a Box such as Box(5, inf).
-        self.start = np.where(self.closed, 0, np.clip(0, box.low, box.high)).ravel().tolist()
-
-    def stretch(self, actions: np.ndarray) -> np.ndarray:  # [N, *shape]
-        if not all_finite(actions):
-            raise RunError("Non-finite action.")
-        actions = self.centre + self.radius * actions
-        actions = np.minimum(np.maximum(actions, self.box.low), self.box.high)  # faster than clip
-        if self.box.dtype.kind != "f":
-            actions = actions.round()
-        return actions.astype(self.box.dtype)
-
-
 def nested(space: Any, parts: Iterator[Any]) -> Any:
     """The inverse of `leaves`."""
     if isinstance(space, spaces.Dict):
@@ -1135,22 +1110,14 @@ def nested(space: Any, parts: Iterator[Any]) -> Any:
 
 
 class ActionMap:
-    """Maps the agent's flat actions to the environment's own.
-
-    They are `size` numbers, ±1 at the bounds of any Boxes, and then an index for each of `choices`.
-    """
+    """Maps the agent's actions, an index for each of `choices`, to the environment's own."""
 
     def __init__(self, space: Any) -> None:
         self.space = space
         self.parts = leaves(space, space)
-        self.bounds: dict[int, Bounds] = {}  # of each part that is a Box
-        self.size = 0
         self.choices: list[int] = []
-        for i, part in enumerate(self.parts):
-            if isinstance(part, spaces.Box):
-                self.bounds[i] = Bounds(part)
-                self.size += spaces.flatdim(part)
-            elif isinstance(part, spaces.Discrete):
+        for part in self.parts:
+            if isinstance(part, spaces.Discrete):
                 self.choices.append(int(part.n))
             elif isinstance(part, spaces.MultiDiscrete):
                 self.choices += part.nvec.ravel().tolist()
@@ -1158,22 +1125,16 @@ class ActionMap:
                 self.choices += [2] * spaces.flatdim(part)
             else:
                 raise RunError(f"{ALGORITHM}.py does not take {space} actions.\n{WHICH_SCRIPT}")
-        self.start = [x for bounds in self.bounds.values() for x in bounds.start]
 
-    def to_env(self, actions: np.ndarray) -> Any:  # [N, size + choices] -> a batch of the space
+    def to_env(self, actions: np.ndarray) -> Any:  # [N, choices] -> a batch of the space
         if isinstance(self.space, spaces.Discrete):  # a fast path
             return self.space.start + actions[:, 0].astype(self.space.dtype)
-        numbers, indices = actions[:, : self.size], actions[:, self.size :]
         parts = []
-        for i, part in enumerate(self.parts):
-            width, shape = math.prod(part.shape), (-1, *part.shape)
-            if i in self.bounds:
-                parts.append(self.bounds[i].stretch(numbers[:, :width].reshape(shape)))
-                numbers = numbers[:, width:]
-            else:
-                chosen = indices[:, :width].reshape(shape).astype(part.dtype)
-                parts.append(chosen + getattr(part, "start", 0))
-                indices = indices[:, width:]
+        for part in self.parts:
+            width = math.prod(part.shape)
+            chosen = actions[:, :width].reshape(-1, *part.shape).astype(part.dtype)
+            parts.append(chosen + getattr(part, "start", 0))
+            actions = actions[:, width:]
         return nested(self.space, iter(parts))
 
     def taken(self, action: Any, chosen: np.ndarray) -> np.ndarray:
@@ -1281,7 +1242,8 @@ class Tidy(gym.Wrapper):
     """
 
     def __init__(self, make: Callable, args: Args, index: int, main_pid: int) -> None:
-        if os.getpid() != main_pid:  # forked workers would all draw the same numbers
+        self.in_worker = os.getpid() != main_pid
+        if self.in_worker:  # forked workers would all draw the same numbers
             seed_process(args.seed, WORKERS, index)
         env = make()
         if isinstance(env, vector.VectorEnv):
@@ -1302,6 +1264,8 @@ class Tidy(gym.Wrapper):
         return reward
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple:
+        if self.in_worker and seed is not None:  # or a resumed run would repeat its first draws
+            seed_process(seed, WORKERS)
         outcome = self.env.reset(seed=seed)
         if not (isinstance(outcome, tuple | list) and isinstance(outcome[-1], dict | None)):
             raise RunError("The environment's reset must return `observation, info`.")
@@ -2207,18 +2171,6 @@ def build_space(description: tuple[str, Any]) -> gym.Space:
 # ---- Trained policies, and their evaluation ------------------------------------------------------
 
 
-def first_states(agent: Agent, count: int) -> Tensor:
-    """What an agent remembers where an episode starts. With no memory, each row is empty."""
-    return torch.zeros(count, getattr(agent, "state_size", 0), device=agent.device)
-
-
-def act(agent: Any, observations: Tensor, masks: Any, states: Tensor, deterministic: bool) -> tuple:
-    """Give the actions and next states. An agent that has a `state_size` has a memory."""
-    if hasattr(agent, "state_size"):
-        return agent.act(observations, states, deterministic, masks)
-    return agent.act(observations, deterministic, masks), states
-
-
 class Policy:
     """A trained policy: the environment's own observation in, its own action out."""
 
@@ -2230,8 +2182,7 @@ class Policy:
         self.reset()
 
     def reset(self) -> None:
-        """An episode starts: forget any memory, and any stack of frames."""
-        self.states = first_states(self.agent, 1)
+        """An episode starts: forget all that came before."""
         self.stack: np.ndarray | None = None
 
     def __call__(
@@ -2246,7 +2197,7 @@ class Policy:
             self.stack = np.tile(frame, self.layout.stack)
         self.stack = pushed(self.stack, frame)
         observations = torch.from_numpy(self.stack).to(self.agent.device)
-        actions, self.states = act(self.agent, observations, masks, self.states, deterministic)
+        actions = self.agent.act(observations, deterministic, masks)
         batch = self.action_map.to_env(actions.numpy(force=True))
         (action,) = vector.utils.iterate(self.batch_space, batch)
         if isinstance(self.action_map.space, spaces.Discrete):
@@ -2312,10 +2263,8 @@ def score(agent: Agent, envs: Environments, folder: Path) -> dict[str, Any]:
             rate = float(np.mean([bool(episode.info.get("is_success")) for episode in episodes]))
             results.setdefault("success_rate", {})[mode] = rate
             report += f", success {rate:.0%}"
-        if (
-            not envs.vector.time_limit
-            and max(x.length for x in episodes) >= envs.args.eval_max_steps
-        ):
+        longest = max(episode.length for episode in episodes)
+        if not envs.vector.time_limit and longest >= envs.args.eval_max_steps:
             report += ", with some cut at --eval-max-steps"
         say(f"After {agent.timesteps:,} timesteps, over {len(episodes)} episodes: {report}")
     return results
@@ -2360,7 +2309,6 @@ def play(agent: Agent, envs: Environments, deterministic: bool, film: Any) -> li
     wanted = envs.args.eval_episodes
     limit = envs.vector.time_limit or envs.args.eval_max_steps
     envs.restart(iter(derive_seeds(wanted, envs.args.seed, EVALUATION_ENVS)))
-    states = first_states(agent, envs.vector.num_envs)
     episodes: list[Episode] = []
     watched: dict[int, Any] = {}  # the rows whose episodes will be scored, with their sums
     lost = 0  # episodes that ended in a discard_step, and so are played again
@@ -2372,10 +2320,7 @@ def play(agent: Agent, envs: Environments, deterministic: bool, film: Any) -> li
         if film:
             frame = np.asarray(envs.vector.render()[0])  # if it is floats from 0 to 1, scale it up
             film.append_data(np.uint8(frame * (255 if frame.max() <= 1 else 1)))
-        states = states.masked_fill(envs.starts, 0)  # a new episode remembers nothing
-        actions, next_states = act(agent, observations, envs.masks, states, deterministic)
-        step = envs.step(actions)
-        states[step.valid] = next_states[step.valid]
+        step = envs.step(agent.act(observations, deterministic, envs.masks))
         for env, sums in sorted(watched.items()):
             if step.valid[env]:
                 sums.update(numbers_in(step.infos[env]))

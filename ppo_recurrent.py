@@ -1163,7 +1163,7 @@ class Bounds:
         low, high = np.where(self.closed, low, -1), np.where(self.closed, high, 1)
         self.centre = (high + low) / 2
         self.radius = (high - low) / 2
-        # PPO's first mean action. It is 0, or the nearest bound of a Box such as Box(5, inf).
+        # The first mean action. It is 0, or the nearest bound of a Box such as Box(5, inf).
         self.start = np.where(self.closed, 0, np.clip(0, box.low, box.high)).ravel().tolist()
 
     def stretch(self, actions: np.ndarray) -> np.ndarray:  # [N, *shape]
@@ -1332,7 +1332,8 @@ class Tidy(gym.Wrapper):
     """
 
     def __init__(self, make: Callable, args: Args, index: int, main_pid: int) -> None:
-        if os.getpid() != main_pid:  # forked workers would all draw the same numbers
+        self.in_worker = os.getpid() != main_pid
+        if self.in_worker:  # forked workers would all draw the same numbers
             seed_process(args.seed, WORKERS, index)
         env = make()
         if isinstance(env, vector.VectorEnv):
@@ -1353,6 +1354,8 @@ class Tidy(gym.Wrapper):
         return reward
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple:
+        if self.in_worker and seed is not None:  # or a resumed run would repeat its first draws
+            seed_process(seed, WORKERS)
         outcome = self.env.reset(seed=seed)
         if not (isinstance(outcome, tuple | list) and isinstance(outcome[-1], dict | None)):
             raise RunError("The environment's reset must return `observation, info`.")
@@ -2258,18 +2261,6 @@ def build_space(description: tuple[str, Any]) -> gym.Space:
 # ---- Trained policies, and their evaluation ------------------------------------------------------
 
 
-def first_states(agent: Agent, count: int) -> Tensor:
-    """What an agent remembers where an episode starts. With no memory, each row is empty."""
-    return torch.zeros(count, getattr(agent, "state_size", 0), device=agent.device)
-
-
-def act(agent: Any, observations: Tensor, masks: Any, states: Tensor, deterministic: bool) -> tuple:
-    """Give the actions and next states. An agent that has a `state_size` has a memory."""
-    if hasattr(agent, "state_size"):
-        return agent.act(observations, states, deterministic, masks)
-    return agent.act(observations, deterministic, masks), states
-
-
 class Policy:
     """A trained policy: the environment's own observation in, its own action out."""
 
@@ -2281,9 +2272,9 @@ class Policy:
         self.reset()
 
     def reset(self) -> None:
-        """An episode starts: forget any memory, and any stack of frames."""
-        self.states = first_states(self.agent, 1)
+        """An episode starts: forget all that came before."""
         self.stack: np.ndarray | None = None
+        self.states = torch.zeros(1, self.agent.state_size, device=self.agent.device)
 
     def __call__(
         self, observation: Any, deterministic: bool = True, action_mask: Any = None
@@ -2297,7 +2288,7 @@ class Policy:
             self.stack = np.tile(frame, self.layout.stack)
         self.stack = pushed(self.stack, frame)
         observations = torch.from_numpy(self.stack).to(self.agent.device)
-        actions, self.states = act(self.agent, observations, masks, self.states, deterministic)
+        actions, self.states = self.agent.act(observations, self.states, deterministic, masks)
         batch = self.action_map.to_env(actions.numpy(force=True))
         (action,) = vector.utils.iterate(self.batch_space, batch)
         if isinstance(self.action_map.space, spaces.Discrete):
@@ -2363,10 +2354,8 @@ def score(agent: Agent, envs: Environments, folder: Path) -> dict[str, Any]:
             rate = float(np.mean([bool(episode.info.get("is_success")) for episode in episodes]))
             results.setdefault("success_rate", {})[mode] = rate
             report += f", success {rate:.0%}"
-        if (
-            not envs.vector.time_limit
-            and max(x.length for x in episodes) >= envs.args.eval_max_steps
-        ):
+        longest = max(episode.length for episode in episodes)
+        if not envs.vector.time_limit and longest >= envs.args.eval_max_steps:
             report += ", with some cut at --eval-max-steps"
         say(f"After {agent.timesteps:,} timesteps, over {len(episodes)} episodes: {report}")
     return results
@@ -2411,7 +2400,7 @@ def play(agent: Agent, envs: Environments, deterministic: bool, film: Any) -> li
     wanted = envs.args.eval_episodes
     limit = envs.vector.time_limit or envs.args.eval_max_steps
     envs.restart(iter(derive_seeds(wanted, envs.args.seed, EVALUATION_ENVS)))
-    states = first_states(agent, envs.vector.num_envs)
+    states = torch.zeros(envs.vector.num_envs, agent.state_size, device=agent.device)
     episodes: list[Episode] = []
     watched: dict[int, Any] = {}  # the rows whose episodes will be scored, with their sums
     lost = 0  # episodes that ended in a discard_step, and so are played again
@@ -2424,7 +2413,7 @@ def play(agent: Agent, envs: Environments, deterministic: bool, film: Any) -> li
             frame = np.asarray(envs.vector.render()[0])  # if it is floats from 0 to 1, scale it up
             film.append_data(np.uint8(frame * (255 if frame.max() <= 1 else 1)))
         states = states.masked_fill(envs.starts, 0)  # a new episode remembers nothing
-        actions, next_states = act(agent, observations, envs.masks, states, deterministic)
+        actions, next_states = agent.act(observations, states, deterministic, envs.masks)
         step = envs.step(actions)
         states[step.valid] = next_states[step.valid]
         for env, sums in sorted(watched.items()):

@@ -1080,8 +1080,6 @@ class Bounds:
         low, high = np.where(self.closed, low, -1), np.where(self.closed, high, 1)
         self.centre = (high + low) / 2
         self.radius = (high - low) / 2
-        # PPO's first mean action. It is 0, or the nearest bound of a Box such as Box(5, inf).
-        self.start = np.where(self.closed, 0, np.clip(0, box.low, box.high)).ravel().tolist()
 
     def stretch(self, actions: np.ndarray) -> np.ndarray:  # [N, *shape]
         if not all_finite(actions):
@@ -1111,7 +1109,6 @@ class ActionMap:
             raise RunError(f"{ALGORITHM}.py does not take {space} actions.\n{WHICH_SCRIPT}")
         self.size = spaces.flatdim(space)
         self.bounds = [Bounds(box) for box in leaves(space, space)]
-        self.start = [x for bounds in self.bounds for x in bounds.start]
 
     def to_env(self, actions: np.ndarray) -> Any:  # [N, size] -> a batch of the space
         parts = []
@@ -1183,7 +1180,8 @@ class Tidy(gym.Wrapper):
     """
 
     def __init__(self, make: Callable, args: Args, index: int, main_pid: int) -> None:
-        if os.getpid() != main_pid:  # forked workers would all draw the same numbers
+        self.in_worker = os.getpid() != main_pid
+        if self.in_worker:  # forked workers would all draw the same numbers
             seed_process(args.seed, WORKERS, index)
         env = make()
         if isinstance(env, vector.VectorEnv):
@@ -1204,6 +1202,8 @@ class Tidy(gym.Wrapper):
         return reward
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple:
+        if self.in_worker and seed is not None:  # or a resumed run would repeat its first draws
+            seed_process(seed, WORKERS)
         outcome = self.env.reset(seed=seed)
         if not (isinstance(outcome, tuple | list) and isinstance(outcome[-1], dict | None)):
             raise RunError("The environment's reset must return `observation, info`.")
@@ -2081,7 +2081,7 @@ class Policy:
         self.reset()
 
     def reset(self) -> None:
-        """An episode starts: forget any stack of frames."""
+        """An episode starts: forget all that came before."""
         self.stack: np.ndarray | None = None
 
     def __call__(self, observation: Any, deterministic: bool = True) -> Any:
@@ -2154,10 +2154,8 @@ def score(agent: Agent, envs: Environments, folder: Path) -> dict[str, Any]:
             rate = float(np.mean([bool(episode.info.get("is_success")) for episode in episodes]))
             results.setdefault("success_rate", {})[mode] = rate
             report += f", success {rate:.0%}"
-        if (
-            not envs.vector.time_limit
-            and max(x.length for x in episodes) >= envs.args.eval_max_steps
-        ):
+        longest = max(episode.length for episode in episodes)
+        if not envs.vector.time_limit and longest >= envs.args.eval_max_steps:
             report += ", with some cut at --eval-max-steps"
         say(f"After {agent.timesteps:,} timesteps, over {len(episodes)} episodes: {report}")
     return results

@@ -32,7 +32,7 @@ def first_observation(script, kind, changes=None, **arguments):
     """What the training loop is given at its start, for each environment."""
     args = script.Args(**habit(script, kind, **arguments), **{"num_envs": 1} | (changes or {}))
     with script.Environments(args, None) as envs:
-        envs.restart(iter(range(args.num_envs)))
+        envs.restart(iter(script.derive_seeds(args.num_envs, args.seed)))
         return envs.observe()
 
 
@@ -152,6 +152,14 @@ def test_workers_draw_their_own_global_random_numbers(script):
     first = draws(1)
     assert draws(1) == first
     assert len({*first, *draws(2)}) == 12
+
+
+@only(dqn)
+def test_resumed_workers_do_not_repeat_their_global_random_numbers(script, train):
+    first = train(**habit(script, GlobalDice), async_envs=True, total_timesteps=6)
+    run = train(resume=first.dir, total_timesteps=12)
+    numpys = stored(run)[0][:, 0].tolist()
+    assert len(set(numpys)) == len(numpys) == 12
 
 
 @pytest.mark.parametrize(

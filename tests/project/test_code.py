@@ -7,21 +7,21 @@ import tomllib
 from collections import defaultdict
 from pathlib import Path
 
-from harness import PPOS, ROOT, SCRIPTS, is_discrete
+import dqn
+import rainbow
+import sac
+from harness import ROOT, SCRIPTS, is_discrete
 
 
 def kind(script):
-    """Which actions there are, and whether another than the agent may choose them."""
-    return is_discrete(script), script in PPOS
+    """DQN and Rainbow act alike. Each of the others has actions or a memory of its own."""
+    return dqn if script is rainbow else script
 
 
 # Below the divider, a name has one text in all the scripts, or else in each of these groups.
-GROUPS = {
-    "Environments": is_discrete,
-    "ActionMap": kind,
-    "Policy": is_discrete,
-    "play": is_discrete,
-}
+EXTENDED = ("Bounds", "Environments", "Policy", "play")  # sac.py has the plainest text of these
+GROUPS = dict.fromkeys(("Bounds", "ActionMap", "Policy", "play"), kind)
+GROUPS["Environments"] = is_discrete
 SHARED_ABOVE = {
     "convolutions",
     "Encoder",
@@ -57,6 +57,15 @@ def test_repeated_code_is_identical():
             versions[name, group][text].append(script.ALGORITHM)
     assert [len(names) for names in versions["Run", None].values()] == [len(SCRIPTS)]
     assert {key: list(texts.values()) for key, texts in versions.items() if len(texts) > 1} == {}
+
+
+def test_where_the_plumbing_differs_it_only_adds_to_the_plainest(script):
+    plainest, own = (dict(definitions(halves(x)[1])) for x in (sac, script))
+    for name in own.keys() & EXTENDED:
+        lines = own[name].splitlines()
+        changed = [line for line in plainest[name].splitlines() if line not in lines]
+        # But for masks and memory in acting, and Atari's own stacks.
+        assert [x for x in changed if not re.search(r"deterministic|np\.tile|pushed\(", x)] == []
 
 
 def imports(source):
