@@ -899,7 +899,9 @@ def task_id(given: str | None, default: str | None, function: Any, parameter: st
         return given
     if not function:
         return given
-    return UNNAMED if given == default else f"{NAME_PREFIX}{given}"
+    if given == default:  # so the user gave no name
+        return UNNAMED
+    return f"{NAME_PREFIX}{given}"
 
 
 def require_same_task(args: Args, saved: dict[str, Any]) -> None:
@@ -911,7 +913,7 @@ def require_same_task(args: Args, saved: dict[str, Any]) -> None:
 
 
 def check_setting(name: str, kind: Any, value: Any) -> None:
-    """Apply the rules that are annotated on a type, such as Count's."""
+    """Apply the rules annotated on a type, such as Count's. A rule is (its wording, its test)."""
     for inner in get_args(kind):
         if not isinstance(inner, tuple):  # an inner type, such as Positive in `Positive | None`
             check_setting(name, inner, value)
@@ -938,8 +940,10 @@ def derive_seeds(count: int, *stream: int) -> list[int]:
 
 
 def seed_process(*stream: int) -> None:
-    for seed in (torch.manual_seed, random.seed, np.random.seed):
-        seed(*derive_seeds(1, *stream))
+    (seed,) = derive_seeds(1, *stream)
+    torch.manual_seed(seed)
+    random.seed(seed)
+    np.random.seed(seed)
 
 
 def pick_device(name: str) -> torch.device:
@@ -982,8 +986,9 @@ def flattened(space: Any, value: Any) -> Any:
         if not all_finite(array):
             raise RunError("Non-finite observation.")
     elif array.dtype != space.dtype:
+        # A resized frame has fractions of a shade, which can go. A frame from 0 to 1 fails below.
         if space.dtype == np.uint8 and array.ndim > 1 and array.max() > 1:
-            array = np.floor(array)  # a resized frame has fractions of a shade, which do not matter
+            array = np.floor(array)
         changed = array[array != array.astype(space.dtype)]
         if len(changed):
             raise ValueError(f"{changed[0]} cannot be held in {space.dtype}")
@@ -1046,8 +1051,8 @@ class Layout:
         self.byte_widths = [n if i in self.byte_images else 4 * n for i, n in enumerate(self.sizes)]
         self.size = self.stack * sum(self.byte_widths) // self.dtype.itemsize
         self.blank = torch.from_numpy(np.zeros((1, self.size), self.dtype))
-        # These have an entry for each image, and then one for the other features together.
         self.shapes = [part.shape[1:] for part in self.split(self.blank)]
+        # As in `shapes`, each image has an entry, and the last is for any other features.
         self.of_bytes = [i in self.byte_images for i in self.images] + [False]
         self.brightest = [brightest(self.parts[i]) for i in self.images] + [1.0]
 
@@ -1091,7 +1096,7 @@ class Layout:
 
 def pushed(stacks: np.ndarray, frames: np.ndarray) -> np.ndarray:
     """Each row of `stacks` with a new frame at its end, and without its oldest."""
-    if stacks.shape == frames.shape:
+    if stacks.shape == frames.shape:  # a fast path for a stack of one
         return frames.copy()
     return np.concatenate([stacks[:, frames.shape[1] :], frames], 1)
 
@@ -1379,7 +1384,7 @@ class Stop:
         self.at_once = False
 
     def catch_signals(self, stack: ExitStack) -> None:
-        stack.callback(self.pass_on)
+        stack.push(self.pass_on)
         for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGBREAK"):
             with suppress(AttributeError, ValueError):  # no such signal, or not the main thread
                 number = getattr(signal, name)
@@ -1406,10 +1411,12 @@ class Stop:
         finally:
             self.at_once = False
 
-    def pass_on(self) -> None:
+    def pass_on(self, kind: object, error: object, traceback: object) -> None:
         """Pass the signal to its previous handler, which for Ctrl-C raises KeyboardInterrupt."""
-        if self.signal and callable(signal.getsignal(self.signal)):
-            signal.raise_signal(self.signal)
+        if self.signal and kind in (None, SystemExit):  # an error, such as a failed save, must show
+            if callable(signal.getsignal(self.signal)):
+                signal.raise_signal(self.signal)
+            self.check()
 
 
 class Episode(NamedTuple):
@@ -1437,20 +1444,21 @@ class Environments(AbstractContextManager):
         self.stop = Stop()
         self.timesteps = 0
         make = make or partial(make_env, args, render)
-        first: Any = None if args.async_envs else make()
-        self.vector: Any
-        if isinstance(first, vector.VectorEnv):
-            self.vector = Native(first, args)
-        else:
-            self.vector = Batched(vectorize(make, first, args), args)
-        mode = vector.AutoresetMode(self.vector.metadata.get("autoreset_mode", "NextStep"))
-        self.resets_itself = mode != vector.AutoresetMode.DISABLED
-        self.layout = self.vector.layout
+        built: Any = None if args.async_envs else make()
         try:
-            self.action_map = ActionMap(self.vector.single_action_space)
-        except RunError:
-            self.vector.close()  # or a simulator would keep its port
+            if isinstance(built, vector.VectorEnv):
+                built = Native(built, args)
+            else:
+                built = Batched(vectorize(make, built, args), args)
+            self.action_map = ActionMap(built.single_action_space)
+        except Exception:
+            if built is not None:
+                built.close()  # or a simulator would keep its port
             raise
+        self.vector = built
+        self.layout = built.layout
+        mode = vector.AutoresetMode(built.metadata.get("autoreset_mode", "NextStep"))
+        self.resets_itself = mode != vector.AutoresetMode.DISABLED
         self.history = args.frame_stack  # frames in an observation
         if not self.make and family(args.env_id) == "atari" and args.frame_stack == 1:
             self.history = self.layout.parts[0].shape[0]  # Atari stacks its own frames
@@ -1462,7 +1470,7 @@ class Environments(AbstractContextManager):
         self.seeds = seeds
         self.restarting = True
         self.observations = np.zeros((count, self.layout.size), self.layout.dtype)
-        self.over = np.ones(count, bool)  # where no episode is in progress
+        self.idle = np.ones(count, bool)  # where no episode is in progress
         self.scores = np.zeros(count)
         self.lengths = np.zeros(count, int)
         self.pending: dict[int, np.ndarray] = {}  # by row, actions whose outcomes have yet to come
@@ -1482,34 +1490,34 @@ class Environments(AbstractContextManager):
 
     def observe(self) -> Tensor:
         """The observations to act on, after a reset wherever one is needed."""
-        if self.restarting or (not self.resets_itself and np.count_nonzero(self.over)):
-            seeds = [next(self.seeds, None) if over else None for over in self.over]
-            options = None if self.over.all() else {"reset_mask": self.over.copy()}
+        if self.restarting or (not self.resets_itself and np.count_nonzero(self.idle)):
+            seeds = [next(self.seeds, None) if idle else None for idle in self.idle]
+            options = None if self.idle.all() else {"reset_mask": self.idle.copy()}
             frames, infos = self.stop.during(self.vector.reset, seed=seeds, options=options)
             self.restarting = False
-            self.start_episodes(self.over, frames, infos)
+            self.start_episodes(self.idle, frames, infos)
         return torch.from_numpy(self.observations).to(self.device)
 
     def start_episodes(self, rows: np.ndarray, frames: np.ndarray, infos: list[dict]) -> None:
         # A discard_step says that no episode has started there yet.
-        started = [env for env in rows.nonzero()[0].tolist() if not infos[env].get("discard_step")]
-        self.over[started] = False
+        started = [row for row in rows.nonzero()[0].tolist() if not infos[row].get("discard_step")]
+        self.idle[started] = False
         self.observations = self.observations.copy()  # because the last Step refers to it
         self.observations[started] = np.tile(frames[started, -self.frame_size :], self.history)
         self.allowed = self.next_masks(started, infos)
         if self.args.terminal_on_life_loss:
-            self.lives[started] = [infos[env].get("lives", 0) for env in started]
+            self.lives[started] = [infos[row].get("lives", 0) for row in started]
 
     def step(self, chosen: Tensor) -> Step:
         actions = chosen.cpu().numpy().copy()
-        for env, action in self.pending.items():
-            actions[env] = action
+        for row, action in self.pending.items():
+            actions[row] = action
         outcome = self.stop.during(self.vector.step, self.action_map.to_env(actions))
         newest_frames, rewards, terminated, truncated, newest_infos = outcome
-        playing = ~self.over  # in the other rows, this step was only a reset
+        playing = ~self.idle  # in the other rows, this step was only a reset
         ended = playing & np.logical_or(terminated, truncated)
-        endings = ended.nonzero()[0].tolist()
-        frames, infos, reset = self.before_resets(endings, newest_frames, newest_infos)
+        ended_rows = ended.nonzero()[0].tolist()
+        frames, infos, was_reset = self.before_resets(ended_rows, newest_frames, newest_infos)
         valid = playing
         self.pending = {}
         if any(infos):
@@ -1525,7 +1533,7 @@ class Environments(AbstractContextManager):
             rewards = np.where(valid, rewards, 0)
             raw_rewards = np.where(valid, raw_rewards, 0)
         first = self.lengths == 0
-        self.count(valid, endings, raw_rewards, infos)
+        self.count(valid, ended_rows, raw_rewards, infos)
         rewards = np.asarray(rewards).astype(np.float32)
         if not all_finite(rewards):
             raise RunError("Non-finite reward.")
@@ -1556,43 +1564,43 @@ class Environments(AbstractContextManager):
 
         self.observations = stacks
         self.allowed = next_masks
-        self.over |= ended
-        if np.count_nonzero(reset):
-            self.start_episodes(reset, newest_frames, newest_infos)
+        self.idle |= ended
+        if np.count_nonzero(was_reset):
+            self.start_episodes(was_reset, newest_frames, newest_infos)
         self.timesteps += timesteps
         return step
 
-    def before_resets(self, endings: list[int], frames: np.ndarray, infos: list[dict]) -> tuple:
+    def before_resets(self, ended_rows: list[int], frames: np.ndarray, infos: list[dict]) -> tuple:
         """The frames and infos from before any same-step reset, and a mask of the rows reset."""
-        reset = self.over.copy()  # in next-step mode, this step was the reset of those rows
-        if not (endings and "final_obs" in infos[endings[0]]):
-            return frames, infos, reset
+        was_reset = self.idle.copy()  # in next-step mode, this step was the reset of those rows
+        if not (ended_rows and "final_obs" in infos[ended_rows[0]]):
+            return frames, infos, was_reset
         frames, infos = frames.copy(), infos.copy()
-        for env in endings:
-            reset[env] = True
-            frames[env] = self.layout.flatten(infos[env]["final_obs"])
-            infos[env] = infos[env].get("final_info", infos[env])
-        return frames, infos, reset
+        for row in ended_rows:
+            was_reset[row] = True
+            frames[row] = self.layout.flatten(infos[row]["final_obs"])
+            infos[row] = infos[row].get("final_info", infos[row])
+        return frames, infos, was_reset
 
     def follow_infos(
         self, infos: list[dict], playing: np.ndarray, ended: np.ndarray, actions: np.ndarray
     ) -> np.ndarray:
         """Mask the valid rows, record pending actions, and write action_taken into `actions`."""
         valid = playing.copy()
-        for env in playing.nonzero()[0].tolist():
-            if infos[env].get("discard_step"):
-                valid[env] = False
-                if not ended[env]:
-                    self.pending[env] = actions[env]
-            elif infos[env].get("action_taken") is not None:
-                actions[env] = self.action_map.taken(infos[env]["action_taken"], actions[env])
+        for row in playing.nonzero()[0].tolist():
+            if infos[row].get("discard_step"):
+                valid[row] = False
+                if not ended[row]:
+                    self.pending[row] = actions[row]
+            elif infos[row].get("action_taken") is not None:
+                actions[row] = self.action_map.taken(infos[row]["action_taken"], actions[row])
         return valid
 
     def next_masks(self, rows: Any, infos: list[dict]) -> np.ndarray:
         allowed = self.allowed.copy()  # because the last Step refers to it
         if self.args.action_masks:
-            for env in rows:
-                allowed[env] = read_mask(infos[env].get("action_mask"), self.action_map.choices)
+            for row in rows:
+                allowed[row] = read_mask(infos[row].get("action_mask"), self.action_map.choices)
         return allowed
 
     def lose_lives(self, valid: np.ndarray, infos: list[dict]) -> np.ndarray:
@@ -1601,15 +1609,15 @@ class Environments(AbstractContextManager):
         self.lives = np.where(valid, [info.get("lives", 0) for info in infos], before)
         return self.lives < before
 
-    def count(self, valid: np.ndarray, endings: list[int], raw: Any, infos: list[dict]) -> None:
+    def count(self, valid: np.ndarray, ended_rows: list[int], raw: Any, infos: list[dict]) -> None:
         """Add a step to each row's episode, and note those that it finishes."""
         self.scores += raw
         self.lengths += valid
         self.finished = {}
-        for env in endings:
-            if valid[env]:
-                self.finished[env] = Episode(self.scores[env], self.lengths[env], infos[env])
-            self.scores[env] = self.lengths[env] = 0
+        for row in ended_rows:
+            if valid[row]:
+                self.finished[row] = Episode(self.scores[row], self.lengths[row], infos[row])
+            self.scores[row] = self.lengths[row] = 0
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         if self.args.async_envs and error:  # a worker may be in mid-step or dead, and not answer
@@ -1639,7 +1647,7 @@ class Run:
         name = f"{args.env_id}__{ALGORITHM}__{args.seed}__{datetime.now():%Y%m%d-%H%M%S-%f}"
         self.dir = Path(args.run_dir or args.resume or Path("runs", re.sub(r"[^\w-]", "-", name)))
         require_loadable(state_of(vars(agent)), "An Agent's state_dicts", "Give arrays as tensors.")
-        self.optimizers = optimizer_settings(agent)  # as the flags set them, before any schedule
+        self.optimizer_settings = optimizer_settings(agent)  # before any schedule changes them
         self.seconds = 0.0  # the training time before a resume
         if args.resume:
             self.seconds = restore(args, envs, agent, experience)
@@ -1647,7 +1655,7 @@ class Run:
             inherit(args.init_from, envs, agent)
         envs.timesteps = self.saved_at = agent.timesteps
         envs.restart(iter(derive_seeds(args.num_envs, args.seed, TRAINING_ENVS, envs.timesteps)))
-        self.updates = agent.updates  # the count when the losses were last checked for NaN
+        self.checked_updates = agent.updates  # the count when the losses were last checked for NaN
         # When a save is due, by time.monotonic. The first is at once, to show that saving works.
         self.next_save = 0.0
 
@@ -1682,11 +1690,10 @@ class Run:
                     self.save()
                 if self.saved_at:
                     say(f"Saved at timestep {self.saved_at:,}, in {self.dir}")
-            envs.stop.check()
             if not self.agent.updates:
                 say("warning: the budget ended before the first update, so nothing was learned.")
-            # `publish` leaves the lists in results["eval"] empty until this timestep is evaluated.
-            already_scored = self.results.get("eval", {}).get("stochastic")
+            # A requeued job may find its run finished, with returns from the last evaluation.
+            already_scored = self.results.get("eval", {}).get("deterministic")
             if args.eval_episodes and not (args.auto_resume and already_scored):
                 self.evaluate()
 
@@ -1703,8 +1710,8 @@ class Run:
 
     def tick(self) -> None:
         args, agent = self.args, self.agent
-        if agent.updates > self.updates:
-            self.updates = agent.updates
+        if agent.updates > self.checked_updates:
+            self.checked_updates = agent.updates
             for name, value in agent.charts.items():
                 if not math.isfinite(value):
                     raise RunError(f"Non-finite {name}. Lower the learning rate.")
@@ -1721,7 +1728,7 @@ class Run:
         policy = self.policy()
         write_source(self.dir, self.saved_at)
         write_settings(self.dir, self.args, self.envs.vector.digest)
-        rest = training_state(self.agent, self.experience) | {"optimizers": self.optimizers}
+        rest = training_state(self.agent, self.experience) | {"optimizers": self.optimizer_settings}
         write_file(self.dir / "checkpoint.pt", policy | rest)
         self.publish(policy)
         self.saved_at = self.agent.timesteps
@@ -1748,7 +1755,7 @@ class Run:
     def evaluate(self) -> None:
         step, policy = self.agent.timesteps, self.policy()
         started = time.perf_counter()
-        scores = self.evaluations[step] = score(self.agent, self.eval_envs, self.dir)
+        scores = self.evaluations[step] = score(self.agent, self.eval_envs, self.dir / "videos")
         self.started += time.perf_counter() - started  # evaluating is not training
         if self.keeps_best():
             keep_if_best(self.dir / "best", self.envs, self.args, policy, scores)
@@ -1886,11 +1893,15 @@ def copy_run(source: str, destination: Path) -> None:
     shutil.copytree(source, destination, ignore=skipped, dirs_exist_ok=True)
 
 
-def write_source(folder: Path, step: int) -> None:
-    if SOURCE not in [file.read_bytes() for file in folder.glob("script*.py")]:
-        if step:
-            say(f"warning: this script is not the one that made the run in {folder}.")
-        write_file(folder / (f"script-{step}.py" if step else "script.py"), SOURCE)
+def write_source(folder: Path, since: int) -> None:
+    """Keep a copy of each version of this script, which has trained the run since that timestep."""
+    if SOURCE in [file.read_bytes() for file in folder.glob("script*.py")]:
+        return
+    if since == 0:
+        write_file(folder / "script.py", SOURCE)
+    else:
+        say(f"warning: this script is not the one that made the run in {folder}.")
+        write_file(folder / f"script-{since}.py", SOURCE)
 
 
 def write_settings(folder: Path, args: Args, digest: str) -> None:
@@ -1984,8 +1995,8 @@ def restored(held: Any, state: Any) -> Any:
     elif isinstance(held, dict):
         for key, item in state.items():
             held[key] = restored(held.get(key), item)
-    elif type(held) in (list, tuple) and len(held) == len(state):
-        return type(held)(map(restored, held, state))
+    elif type(held) in (list, tuple) and (is_network(held) or len(held) == len(state)):
+        return type(held)(restored(item, saved) for item, saved in zip(held, state, strict=True))
     elif isinstance(held, Tensor) and held.requires_grad:  # in place, as an optimiser may hold it
         held.data.copy_(state)
     elif isinstance(held, Tensor):
@@ -2241,7 +2252,8 @@ def evaluate(args: Args, make_env: Callable | None = None) -> dict[str, list[flo
         policy = load_policy(folder, args.device)
         if policy.layout.stack != args.frame_stack:
             raise RunError(f"--frame-stack cannot change: the policy has {policy.layout.stack}.")
-        results = score(policy.agent, envs, Path(args.run_dir or folder))
+        videos = Path(args.run_dir or folder, "videos", f"evaluated-{datetime.now():%Y%m%d-%H%M%S}")
+        results = score(policy.agent, envs, videos)
     if args.run_dir and not Path(args.run_dir, "policy.pt").exists():  # never overwrite a run
         Path(args.run_dir, "args.json").unlink(missing_ok=True)  # left by an earlier evaluation
         write_settings(Path(args.run_dir), args, envs.vector.digest)
@@ -2249,10 +2261,10 @@ def evaluate(args: Args, make_env: Callable | None = None) -> dict[str, list[flo
     return results["eval"]
 
 
-def score(agent: Agent, envs: Environments, folder: Path) -> dict[str, Any]:
+def score(agent: Agent, envs: Environments, videos: Path) -> dict[str, Any]:
     results: dict[str, Any] = {"global_step": agent.timesteps, "eval": {}}
     for mode in ("deterministic", "stochastic"):
-        video = folder / f"videos/{agent.timesteps}-{mode}.mp4"
+        video = videos / f"{agent.timesteps}-{mode}.mp4"
         with evaluation_rng(envs.args.seed, agent.device), video_writer(envs, video) as film:
             episodes = play(agent, envs, mode == "deterministic", film)
         returns = results["eval"][mode] = [float(episode.score) for episode in episodes]
@@ -2314,26 +2326,26 @@ def play(agent: Agent, envs: Environments, deterministic: bool, film: Any) -> li
     lost = 0  # episodes that ended in a discard_step, and so are played again
     while len(episodes) < wanted:
         observations = envs.observe()
-        for env in np.flatnonzero((envs.lengths == 0) & ~envs.over).tolist():
+        for row in np.flatnonzero((envs.lengths == 0) & ~envs.idle).tolist():
             if len(episodes) + len(watched) < wanted:
-                watched.setdefault(env, Counter())
+                watched.setdefault(row, Counter())
         if film:
             frame = np.asarray(envs.vector.render()[0])  # if it is floats from 0 to 1, scale it up
             film.append_data(np.uint8(frame * (255 if frame.max() <= 1 else 1)))
         step = envs.step(agent.act(observations, deterministic, envs.masks))
-        for env, sums in sorted(watched.items()):
-            if step.valid[env]:
-                sums.update(numbers_in(step.infos[env]))
-            if env in envs.finished:
-                ended = envs.finished[env]
+        for row, sums in sorted(watched.items()):
+            if step.valid[row]:
+                sums.update(numbers_in(step.infos[row]))
+            if row in envs.finished:
+                ended = envs.finished[row]
                 episodes.append(Episode(ended.score, ended.length, ended.info, sums))
-            elif envs.lengths[env] >= limit:
-                episodes.append(Episode(envs.scores[env], limit, step.infos[env], sums))
-            elif step.ended[env]:
+                del watched[row]
+            elif envs.lengths[row] >= limit:
+                episodes.append(Episode(envs.scores[row], limit, step.infos[row], sums))
+                del watched[row]
+            elif step.ended[row]:
                 lost += 1
-            else:
-                continue
-            del watched[env]
+                del watched[row]
         if lost > 100 * wanted:
             raise RunError("Nearly every episode ends in a discard_step, so none can be scored.")
         if not watched and envs.lengths.max() >= limit:  # reset the episodes that were cut

@@ -222,9 +222,9 @@ def multiplier(source):
     after_each_update(source, "self.visits += 1")
 
 
-def ensemble(source):
+def ensemble(source, count=2):
     """Networks in a plain list."""
-    source.insert("in __init__", "self.heads = [nn.Linear(1, 1), nn.Linear(1, 1)]")
+    source.insert("in __init__", f"self.heads = [nn.Linear(1, 1) for _ in range({count})]")
 
 
 def statistics_in_numpy(source):

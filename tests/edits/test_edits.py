@@ -206,6 +206,14 @@ def test_networks_in_a_plain_list_are_in_the_policy(edited):
     assert [head.weight for head in loaded.heads] == [head.weight for head in run.agent.heads]
 
 
+@only(sac)
+def test_list_of_networks_that_an_edit_made_longer_is_refused(edited):
+    folder = edited(editing.ensemble).train().dir
+    copy = edited(lambda source: editing.ensemble(source, 3))
+    with pytest.raises(copy.module.RunError, match="saved heads does not fit"):
+        copy.module.load_policy(folder)
+
+
 def test_state_that_a_resume_could_not_load_is_refused_at_the_start(edited):
     copy = edited(editing.statistics_in_numpy)
     with pytest.raises(copy.module.RunError, match="arrays as tensors"):

@@ -269,8 +269,12 @@ def test_infos_of_any_type_and_shape_reach_the_loop(script, train):
 
 
 @only(dqn)
-def test_environment_with_unusable_actions_is_closed(refusal):
-    assert "sac.py" in refusal(env_id="probes:Probe-v0", env_kwargs={"actions": "box"})
+@pytest.mark.parametrize(
+    "actions, convolutions, cause", [("box", "auto", "sac.py"), ("discrete", "small", "an image")]
+)
+def test_environment_that_is_refused_is_closed(refusal, actions, convolutions, cause):
+    task = dict(env_id="probes:Probe-v0", env_kwargs={"actions": actions})
+    assert cause in refusal(**task, convolutions=convolutions)
     assert [probe.closed for probe in probes.opened] == [True]
 
 

@@ -165,6 +165,16 @@ def test_every_video_moves_and_is_not_black(train):
 
 
 @one_of_each
+def test_evaluating_a_run_keeps_its_videos(script, train):
+    pytest.importorskip("imageio.v2", reason="needs the video extra")
+    folder = train(RANDOM, eval_episodes=1, capture_video=True).dir
+    before = {video: video.read_bytes() for video in folder.rglob("*.mp4")}
+    script.evaluate(script.Args(evaluate=folder, eval_episodes=2, capture_video=True))
+    assert {video: video.read_bytes() for video in before} == before
+    assert len(list(folder.rglob("*.mp4"))) == 4
+
+
+@one_of_each
 def test_lone_copy_trains_stops_resumes_and_evaluates(script, tmp_path):
     name = Path(shutil.copy(script.__file__, tmp_path / "my copy.py"))
     env_id = script.Args().env_id

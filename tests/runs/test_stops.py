@@ -232,6 +232,23 @@ def test_callers_own_handler_runs_once_the_run_is_saved(train, at_step):
 
 
 @one_of_each
+def test_signal_after_the_last_step_still_stops_the_caller(train):
+    with pytest.raises(SystemExit, match="143"):
+        train(eval_episodes=1, on_evaluation=lambda *_: signal.raise_signal(signal.SIGTERM))
+
+
+@one_of_each
+def test_save_that_fails_at_a_stop_is_not_hidden_by_it(script, train, at_step, monkeypatch):
+    def full_disk(*_):
+        raise OSError("No space left on device")
+
+    at_step(30, lambda: (monkeypatch.setattr(script, "write_file", full_disk), ctrl_c()))
+    with pytest.raises((OSError, KeyboardInterrupt)) as raised:
+        train()
+    assert raised.type is OSError
+
+
+@one_of_each
 @pytest.mark.parametrize("saving, expected", [(0, [1, 17, 33, 48]), (3, [1, 32, 48])])
 def test_run_is_saved_by_the_clock_and_less_often_if_that_is_slow(
     script, train, spy, monkeypatch, saving, expected
