@@ -97,7 +97,7 @@ class Args:
     huber_delta: Positive = 300.0  # the loss is squared up to this error, and linear beyond
     start_e: Share = 1.0  # chance of a random action at the start (ε)
     end_e: Share = 0.05  # and after annealing
-    exploration_fraction: Share = 0.2  # share of the budget over which ε falls
+    exploration_fraction: Share = 0.5  # share of the budget over which ε falls
     apex_epsilons: bool = False  # instead, a fixed ε for each environment, from 0.4 down to 0.4⁸
     double: bool = False  # double Q-learning: the online network picks the next action
     norm_obs: bool = True  # standardise each observed number by its recent mean and spread

@@ -103,7 +103,7 @@ class Args:
     huber_delta: Positive = 300.0  # with --no-distributional, where the loss turns linear
     start_e: Share = 1.0  # with --no-noisy, the chance of a random action at the start (ε)
     end_e: Share = 0.05  # and after annealing
-    exploration_fraction: Share = 0.2  # share of the budget over which ε falls
+    exploration_fraction: Share = 0.5  # share of the budget over which ε falls
     apex_epsilons: bool = False  # instead, a fixed ε for each environment, from 0.4 down to 0.4⁸
     double: bool = True  # double Q-learning: the online network picks the next action
     noisy: bool = True  # explore by noise in the weights; --no-noisy is ε-greedy

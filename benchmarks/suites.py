@@ -34,8 +34,12 @@ class Setup:
         return [f"{self.script}.py", *given, "--seed", str(seed), *self.flags]
 
 
-def both(*settings: Any, compiled: bool = False) -> list[Setup]:
-    return [replace(Setup(x, x.lower(), *settings), compiled=compiled) for x in ("DQN", "Rainbow")]
+def both(*settings: Any) -> list[Setup]:
+    return [Setup(label, label.lower(), *settings) for label in ("DQN", "Rainbow")]
+
+
+def compiled(setups: list[Setup]) -> list[Setup]:
+    return [replace(setup, compiled=True) for setup in setups]
 
 
 def time_limit(label: str, *flags: str) -> Setup:
@@ -84,20 +88,22 @@ PINK_NOISE = ("--pink-noise", "--initial-std", "1")
 GAMES = ("Breakout", "Pong", "Qbert", "Seaquest", "SpaceInvaders")
 
 SUITES: dict[str, list[Setup]] = {
-    "classic": [
-        x for env, budget in CLASSIC.items() for x in both(env, budget, 3, CHEAPER, compiled=True)
-    ],
-    "minatar": [
-        x for game in MINATAR for x in both(f"MinAtar/{game}-v1", 500_000, 3, MINATAR_FLAGS)
-    ],
+    "classic": compiled([x for task in CLASSIC.items() for x in both(*task, 3, CHEAPER)]),
+    "minatar": compiled(
+        [x for game in MINATAR for x in both(f"MinAtar/{game}-v1", 500_000, 3, MINATAR_FLAGS)]
+    ),
     "ablation": both(*ABLATION_TASK, MINATAR_FLAGS)
     + [Setup(name, "rainbow", *ABLATION_TASK, MINATAR_FLAGS + x) for name, x in ABLATIONS.items()],
-    "ppo": [Setup("PPO", "ppo_continuous", env, 1_000_000, 3) for env in MUJOCO],
-    "ppo-paper": [
-        Setup("PPO paper", "ppo_continuous", env, 1_000_000, 3, PAPER, compiled=True)
-        for env in (*MUJOCO, "Ant-v5")
-    ]
-    + [Setup("PPO", "ppo_continuous", "Ant-v5", 1_000_000, 3, compiled=True)],
+    "ppo": compiled([Setup("PPO", "ppo_continuous", env, 1_000_000, 3) for env in MUJOCO]),
+    "ppo-paper": compiled(
+        [Setup("PPO paper", "ppo_continuous", env, 1_000_000, 3, PAPER) for env in MUJOCO]
+    ),
+    "ppo-ant": compiled(
+        [
+            Setup("PPO", "ppo_continuous", "Ant-v5", 1_000_000, 3),
+            Setup("PPO paper", "ppo_continuous", "Ant-v5", 1_000_000, 3, PAPER),
+        ]
+    ),
     "ppo-discrete": [Setup("PPO", "ppo_discrete", *task) for task in PPO_DISCRETE],
     "memory": memory(HIDDEN, "CartPoleNoVel-v1", "ppo_discrete")
     + memory(HIDDEN, "PendulumNoVel-v1", "ppo_continuous")
