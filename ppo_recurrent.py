@@ -851,9 +851,9 @@ def fill_settings(args: Args, given: dict[str, Any]) -> None:
     if "preset" in saved and "preset" in given and given["preset"] != saved["preset"]:
         raise RunError(f"--preset cannot change: the run has {saved['preset']}.")
     saved_id = saved.get("env_id", "")
-    same_ids = (saved_id, saved_id.removeprefix(NAME_PREFIX))
-    another_id = "env_id" in given and given["env_id"] not in same_ids
-    if another_id and not given.get("same_task"):  # the saved kwargs are the old environment's
+    saved_spellings = (saved_id, saved_id.removeprefix(NAME_PREFIX))
+    id_changed = "env_id" in given and given["env_id"] not in saved_spellings
+    if id_changed and not given.get("same_task"):  # the saved kwargs are the old environment's
         for name in ("env_kwargs", "eval_env_id", "eval_env_kwargs"):
             saved.pop(name, None)
     for name in ("env_kwargs", "eval_env_kwargs"):
@@ -1039,7 +1039,7 @@ def flattened(space: Any, value: Any) -> Any:
         if not all_finite(array):
             raise RunError("Non-finite observation.")
     elif array.dtype != space.dtype:
-        # A resized frame has fractions of a shade, which can go. A frame from 0 to 1 fails below.
+        # Round down the fractions that resizing leaves. A frame from 0 to 1 is refused below.
         if space.dtype == np.uint8 and array.ndim > 1 and array.max() > 1:
             array = np.floor(array)
         changed = array[array != array.astype(space.dtype)]
@@ -1105,7 +1105,7 @@ class Layout:
         self.size = self.stack * sum(self.byte_widths) // self.dtype.itemsize
         self.blank = torch.from_numpy(np.zeros((1, self.size), self.dtype))
         self.shapes = [part.shape[1:] for part in self.split(self.blank)]
-        # As in `shapes`, each image has an entry, and the last is for any other features.
+        # An entry for each image, and then one for the other features, even if there are none.
         self.of_bytes = [i in self.byte_images for i in self.images] + [False]
         self.brightest = [brightest(self.parts[i]) for i in self.images] + [1.0]
 
@@ -1246,9 +1246,9 @@ def read_mask(mask: Any, choices: list[int]) -> np.ndarray:
     """Which choices are allowed, from one mask for each part of the action or from one for all."""
     pieces = mask if isinstance(mask, list | tuple) else [mask]
     flat = np.concatenate(pieces, axis=None)
-    if len(pieces) == len(choices):
+    if len(pieces) == len(choices):  # a mask for each part
         fits = [np.size(piece) for piece in pieces] == choices
-    else:
+    else:  # one flat mask, as an array or a list
         fits = len(flat) == sum(choices)
     if not fits or flat.dtype.kind not in "biuf":  # booleans or numbers
         raise RunError(f"--action-masks needs an action_mask for {choices} choices, not {mask}.")
@@ -1272,8 +1272,8 @@ def gym_make(args: Args, render: bool, **defaults: Any) -> Any:
         if module:
             sys.path.insert(0, os.getcwd())
             import_module(module)
-        # Some tasks, such as simulators that share a port, can only be built as one vector
-        # environment. They say so by registering a `vectorization_mode` argument.
+        # Some tasks, such as simulators on one port, cannot run as separate copies, and need their
+        # own vector environment. They say so by registering a `vectorization_mode` argument.
         only_native = name in gym.registry and "vectorization_mode" in gym.registry[name].kwargs
         if args.native_envs or (only_native and args.num_envs > 1):
             return gym.make_vec(name, args.num_envs, "vector_entry_point", **kwargs)
@@ -1551,7 +1551,7 @@ class Environments(AbstractContextManager):
         self.resets_itself = mode != vector.AutoresetMode.DISABLED
         self.history = args.frame_stack  # frames in an observation
         if not self.make and family(args.env_id) == "atari" and args.frame_stack == 1:
-            self.history = self.layout.parts[0].shape[0]  # Atari stacks its own frames
+            self.history = self.layout.parts[0].shape[0]  # Atari gives this many at a time
         self.frame_size = self.layout.size // self.history
 
     def restart(self, seeds: Iterator[int]) -> None:
@@ -1603,11 +1603,11 @@ class Environments(AbstractContextManager):
         for row, action in self.pending.items():
             actions[row] = action
         outcome = self.stop.during(self.vector.step, self.action_map.to_env(actions))
-        newest_frames, rewards, terminated, truncated, newest_infos = outcome
+        returned_frames, rewards, terminated, truncated, returned_infos = outcome
         playing = ~self.idle  # in the other rows, this step was only a reset
         ended = playing & np.logical_or(terminated, truncated)
         ended_rows = ended.nonzero()[0].tolist()
-        frames, infos, was_reset = self.before_resets(ended_rows, newest_frames, newest_infos)
+        frames, infos, was_reset = self.before_resets(ended_rows, returned_frames, returned_infos)
         valid = playing
         self.pending = {}
         if any(infos):
@@ -1616,9 +1616,9 @@ class Environments(AbstractContextManager):
         newest = frames[:, -self.frame_size :]  # Atari's rows come with the earlier frames too
         stacks = pushed(self.observations, newest)
         raw_rewards = self.vector.raw_rewards
-        timesteps = len(valid)
+        new_timesteps = len(valid)
         if np.count_nonzero(valid) < len(valid):  # invalid rows keep their stacks, and get 0
-            timesteps = int(np.count_nonzero(valid | ended))  # a discarded last step counts too
+            new_timesteps = int(np.count_nonzero(valid | ended))  # a discarded last step counts too
             stacks = np.where(valid[:, None], stacks, self.observations)
             rewards = np.where(valid, rewards, 0)
             raw_rewards = np.where(valid, raw_rewards, 0)
@@ -1656,8 +1656,8 @@ class Environments(AbstractContextManager):
         self.allowed = next_masks
         self.idle |= ended
         if np.count_nonzero(was_reset):
-            self.start_episodes(was_reset, newest_frames, newest_infos)
-        self.timesteps += timesteps
+            self.start_episodes(was_reset, returned_frames, returned_infos)
+        self.timesteps += new_timesteps
         return step
 
     def before_resets(self, ended_rows: list[int], frames: np.ndarray, infos: list[dict]) -> tuple:
@@ -1774,7 +1774,7 @@ class Run:
             except RunError as error:
                 raise RunError(f"At timestep {self.agent.timesteps + 1:,}: {error}") from error
             finally:
-                # `tick` makes these equal, once a step has been learned from.
+                # These differ from a step until its `tick`, while an update may be half made.
                 between_steps = self.agent.timesteps == envs.timesteps
                 if between_steps and envs.timesteps > self.saved_at:
                     self.save()
@@ -1782,7 +1782,7 @@ class Run:
                     say(f"Saved at timestep {self.saved_at:,}, in {self.dir}")
             if not self.agent.updates:
                 say("warning: the budget ended before the first update, so nothing was learned.")
-            # A requeued job may find its run finished, with returns from the last evaluation.
+            # --auto-resume does not evaluate again a run that has finished and been scored.
             already_scored = self.results.get("eval", {}).get("deterministic")
             if args.eval_episodes and not (args.auto_resume and already_scored):
                 self.evaluate()
@@ -1984,7 +1984,7 @@ def copy_run(source: str, destination: Path) -> None:
 
 
 def write_source(folder: Path, since: int) -> None:
-    """Keep a copy of each version of this script, which has trained the run since that timestep."""
+    """Save this script, if it is new to the folder. `since` is the timestep when it took over."""
     if SOURCE in [file.read_bytes() for file in folder.glob("script*.py")]:
         return
     if since == 0:
@@ -2086,6 +2086,7 @@ def restored(held: Any, state: Any) -> Any:
         for key, item in state.items():
             held[key] = restored(held.get(key), item)
     elif type(held) in (list, tuple) and (is_network(held) or len(held) == len(state)):
+        # zip refuses networks of another number. Any other list of another length is replaced.
         return type(held)(restored(item, saved) for item, saved in zip(held, state, strict=True))
     elif isinstance(held, Tensor) and held.requires_grad:  # in place, as an optimiser may hold it
         held.data.copy_(state)
@@ -2158,9 +2159,6 @@ def restore(args: Args, envs: Environments, agent: Agent, experience: Any) -> fl
     for name, settings in optimizer_settings(agent).items():
         if name in states and saved["optimizers"].get(name) != settings:  # a new flag wins
             states[name]["param_groups"] = getattr(agent, name).state_dict()["param_groups"]
-    for name, part in vars(agent).items():
-        if isinstance(part, nn.Module) and name not in states:
-            say(f"warning: the run has no {name}, which starts anew.")
     load_states(agent, states)
     experience.load_state_dict(saved["experience"])
     if args.seed == saved["args"]["seed"]:
@@ -2177,8 +2175,12 @@ def inherit(folder: str, envs: Environments, agent: Agent) -> None:
 
 
 def load_states(agent: Agent, states: dict[str, Any]) -> None:
-    for name in vars(agent).keys() & states.keys():
-        part, state = getattr(agent, name), states[name]
+    for name, part in vars(agent).items():
+        if name not in states:
+            if isinstance(part, nn.Module) and list(part.parameters()):
+                say(f"warning: the run has no {name}, which is untrained.")
+            continue
+        state = states[name]
         try:
             if isinstance(part, nn.Module):
                 for key, own in part.state_dict().items():
@@ -2207,8 +2209,9 @@ def require_same_spaces(described: list[tuple], envs: Environments) -> None:
     """The bounds of the observations may change, but those of the actions may not."""
     old = [build_space(description) for description in described]
     new = [envs.layout.space, envs.action_map.space]
-    _, old_actions = old
-    if list(map(outline, old)) != list(map(outline, new)) or old_actions != envs.action_map.space:
+    same_structure = list(map(outline, old)) == list(map(outline, new))
+    same_actions = old[1] == new[1]
+    if not (same_structure and same_actions):
         raise RunError(f"The run's spaces are {old},\nand this environment's are {new}.")
 
 
@@ -2227,8 +2230,8 @@ def rng_states(device: torch.device) -> dict[str, Any]:
     kind, key, *position = np.random.get_state()
     states = {"cpu": torch.get_rng_state(), "python": random.getstate()}
     states["numpy"] = (kind, np.asarray(key).tolist(), *position)
-    if device.type == "cuda":
-        states["cuda"] = torch.cuda.get_rng_state(device)
+    if device.type != "cpu":
+        states[device.type] = torch.get_device_module(device).get_rng_state(device)
     return states
 
 
@@ -2236,8 +2239,8 @@ def set_rng_states(states: dict[str, Any], device: torch.device) -> None:
     torch.set_rng_state(states["cpu"].clone())
     random.setstate(states["python"])
     np.random.set_state(states["numpy"])
-    if device.type == "cuda" and "cuda" in states:
-        torch.cuda.set_rng_state(states["cuda"].clone(), device)
+    if device.type != "cpu" and device.type in states:
+        torch.get_device_module(device).set_rng_state(states[device.type].clone(), device)
 
 
 def describe_space(space: Any) -> tuple[str, Any]:
@@ -2444,7 +2447,7 @@ def play(agent: Agent, envs: Environments, deterministic: bool, film: Any) -> li
         if lost > 100 * wanted:
             raise RunError("Nearly every episode ends in a discard_step, so none can be scored.")
         if not watched and envs.lengths.max() >= limit:  # reset the episodes that were cut
-            envs.restart(envs.seeds)
+            envs.restart(envs.seeds)  # an iterator, of the seeds still unused
     return episodes
 
 

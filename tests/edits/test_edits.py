@@ -214,6 +214,14 @@ def test_list_of_networks_that_an_edit_made_longer_is_refused(edited):
         copy.module.load_policy(folder)
 
 
+@only(sac)
+def test_network_that_a_policy_lacks_is_named(edited, capsys):
+    folder = edited().train().dir
+    copy = edited(lambda source: source.insert("in __init__", "self.head = nn.Linear(1, 1)"))
+    copy.module.load_policy(folder)
+    assert "the run has no head, which is untrained" in capsys.readouterr().out
+
+
 def test_state_that_a_resume_could_not_load_is_refused_at_the_start(edited):
     copy = edited(editing.statistics_in_numpy)
     with pytest.raises(copy.module.RunError, match="arrays as tensors"):

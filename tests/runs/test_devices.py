@@ -54,6 +54,16 @@ def test_compile_cache_from_another_processor_is_not_trusted(script, train, monk
     assert len(tags) == 2
 
 
+@only(dqn)
+def test_evaluation_puts_back_the_random_state_of_any_device(script, monkeypatch):
+    states = [torch.tensor([1])]  # of a stand-in for Apple's GPU
+    monkeypatch.setattr(torch.mps, "get_rng_state", lambda device: states[-1])
+    monkeypatch.setattr(torch.mps, "set_rng_state", lambda state, device: states.append(state))
+    with script.evaluation_rng(1, torch.device("mps")):
+        states.append(torch.tensor([2]))
+    assert states[-1] == 1
+
+
 @CUDA
 def test_runs_move_between_cpu_and_gpu(script, train):
     folder = train(RANDOM, device="cuda").dir
