@@ -2104,6 +2104,18 @@ def build_space(description: tuple[str, Any]) -> gym.Space:
 # ---- Trained policies, and their evaluation ------------------------------------------------------
 
 
+def first_states(agent: Agent, count: int) -> Tensor:
+    """What an agent remembers where an episode starts. With no memory, each row is empty."""
+    return torch.zeros(count, getattr(agent, "state_size", 0), device=agent.device)
+
+
+def act(agent: Any, observations: Tensor, masks: Any, states: Tensor, deterministic: bool) -> tuple:
+    """Give the actions and next states. An agent that has a `state_size` has a memory."""
+    if hasattr(agent, "state_size"):
+        return agent.act(observations, states, deterministic, masks)
+    return agent.act(observations, deterministic, masks), states
+
+
 class Policy:
     """A trained policy: the environment's own observation in, its own action out."""
 
@@ -2117,6 +2129,7 @@ class Policy:
     def reset(self) -> None:
         """An episode starts: forget all that came before."""
         self.stack: np.ndarray | None = None
+        self.states = first_states(self.agent, 1)
 
     def __call__(
         self, observation: Any, deterministic: bool = True, action_mask: Any = None
@@ -2130,7 +2143,7 @@ class Policy:
             self.stack = np.tile(frame, self.layout.stack)
         self.stack = pushed(self.stack, frame)
         observations = torch.from_numpy(self.stack).to(self.agent.device)
-        actions = self.agent.act(observations, deterministic, masks)
+        actions, self.states = act(self.agent, observations, masks, self.states, deterministic)
         batch = self.action_map.to_env(actions.numpy(force=True))
         (action,) = vector.utils.iterate(self.batch_space, batch)
         if isinstance(self.action_map.space, spaces.Discrete):
@@ -2243,6 +2256,7 @@ def play(agent: Agent, envs: Environments, deterministic: bool, film: Any) -> li
     wanted = envs.args.eval_episodes
     limit = envs.vector.time_limit or envs.args.eval_max_steps
     envs.restart(iter(derive_seeds(wanted, envs.args.seed, EVALUATION_ENVS)))
+    states = first_states(agent, envs.vector.num_envs)
     episodes: list[Episode] = []
     watched: dict[int, Any] = {}  # the rows whose episodes will be scored, with their sums
     lost = 0  # episodes that ended in a discard_step, and so are played again
@@ -2254,7 +2268,10 @@ def play(agent: Agent, envs: Environments, deterministic: bool, film: Any) -> li
         if film:
             frame = np.asarray(envs.vector.render()[0])  # if it is floats from 0 to 1, scale it up
             film.append_data(np.uint8(frame * (255 if frame.max() <= 1 else 1)))
-        step = envs.step(agent.act(observations, deterministic, envs.masks))
+        states = states.masked_fill(envs.starts, 0)  # a new episode remembers nothing
+        actions, next_states = act(agent, observations, envs.masks, states, deterministic)
+        step = envs.step(actions)
+        states[step.valid] = next_states[step.valid]
         for row, sums in sorted(watched.items()):
             if step.valid[row]:
                 sums.update(numbers_in(step.infos[row]))

@@ -200,5 +200,10 @@ def test_default_task_hides_its_velocities(script):
 
 
 def test_memory_is_an_edit_above_the_divider():
-    sources = [(ROOT / f"ppo_{name}.py").read_text() for name in ("discrete", "recurrent")]
-    assert len({source[source.index("\n# ====") :] for source in sources}) == 1
+    """The plumbing differs only in the kinds of action, of which ppo_recurrent takes more."""
+    plumbings = set()
+    for name in ("discrete", "recurrent"):
+        plumbing = (ROOT / f"ppo_{name}.py").read_text("utf-8").partition("\n# ====")[2]
+        actions = plumbing[plumbing.index("\nWHICH_SCRIPT") : plumbing.index("\ndef read_mask")]
+        plumbings.add(plumbing.replace(actions, ""))
+    assert len(plumbings) == 1

@@ -14,14 +14,14 @@ from harness import ROOT, SCRIPTS, is_discrete
 
 
 def kind(script):
-    """DQN and Rainbow act alike. Each of the others has actions or a memory of its own."""
+    """DQN and Rainbow take the same actions. Each of the others has its own."""
     return dqn if script is rainbow else script
 
 
 # Below the divider, a name has one text in all the scripts, or else in each of these groups.
 EXTENDED = ("Bounds", "Environments", "Policy", "play")  # sac.py has the plainest text of these
-GROUPS = dict.fromkeys(("Bounds", "ActionMap", "Policy", "play"), kind)
-GROUPS["Environments"] = is_discrete
+GROUPS = dict.fromkeys(("Environments", "Policy", "play"), is_discrete)
+GROUPS |= {"ActionMap": kind, "Bounds": lambda script: script is sac}
 SHARED_ABOVE = {
     "convolutions",
     "Encoder",
