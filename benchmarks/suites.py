@@ -92,8 +92,10 @@ SUITES: dict[str, list[Setup]] = {
     "minatar": compiled(
         [x for game in MINATAR for x in both(f"MinAtar/{game}-v1", 500_000, 3, MINATAR_FLAGS)]
     ),
-    "ablation": both(*ABLATION_TASK, MINATAR_FLAGS)
-    + [Setup(name, "rainbow", *ABLATION_TASK, MINATAR_FLAGS + x) for name, x in ABLATIONS.items()],
+    "ablation": compiled(
+        both(*ABLATION_TASK, MINATAR_FLAGS)
+        + [Setup(x, "rainbow", *ABLATION_TASK, MINATAR_FLAGS + ABLATIONS[x]) for x in ABLATIONS]
+    ),
     "ppo": compiled([Setup("PPO", "ppo_continuous", env, 1_000_000, 3) for env in MUJOCO]),
     "ppo-paper": compiled(
         [Setup("PPO paper", "ppo_continuous", env, 1_000_000, 3, PAPER) for env in MUJOCO]
@@ -117,7 +119,7 @@ SUITES: dict[str, list[Setup]] = {
         for env in MUJOCO
     ],
     "mountain-car": [
-        Setup("SAC", "sac", "MountainCarContinuous-v0", 50_000, 3),
+        Setup("SAC", "sac", "MountainCarContinuous-v0", 50_000, 3, compiled=True),
         Setup("PPO", "ppo_continuous", "MountainCarContinuous-v0", 200_000, 3, PINK_NOISE),
     ],
     "time-limits": [
