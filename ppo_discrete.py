@@ -37,6 +37,8 @@ Differences from the paper, and why:
   kept as those move (Pop-Art). A reward is clipped at 10 spreads beyond the sizes that have
   recurred in the last 100,000 timesteps.
 - Advantages are standardised over the rollout. Over a minibatch, that would mute a rare reward.
+  Their spread counts as a tenth of the returns' at least. Until a goal is found they are only the
+  critic's error, and at full size that would outweigh the entropy bonus and end the search.
 - After an image's convolutions, the actor and the critic share their hidden layers, with ReLU.
 - Weights start orthogonal, and the logits near 0, so that early actions are nearly uniform.
 - The learning rate falls to zero, the gradient's norm is clipped and Adam's ε is 1e-5, which
@@ -197,8 +199,9 @@ def generalized_advantages(
     return torch.from_numpy(advantages).to(rewards.device)
 
 
-def standardized(advantages: Tensor, rows: Tensor) -> Tensor:  # [TN], by the valid rows' statistics
-    return (advantages - advantages[rows].mean()) / (advantages[rows].std() + 1e-8)
+def standardized(advantages: Tensor, rows: Tensor, least_std: float) -> Tensor:  # [TN]
+    valid = advantages[rows]
+    return (advantages - valid.mean()) / valid.std().clamp(min=least_std)
 
 
 def categorical_log_prob(actions: Tensor, parts: list[Tensor]) -> Tensor:
@@ -516,10 +519,11 @@ class Agent:
         advantages, returns = self.estimate_advantages(batch, args.gamma)
         explained = explained_variance((returns - advantages)[rows], returns[rows])
         self.charts["losses/explained_variance"] = explained
+        least_std = 0.1 if args.norm_reward else 1e-8  # in raw units, no size is known to be small
         for epoch in range(args.update_epochs):
             if epoch > 0 and args.recompute_advantages:
                 advantages, returns = self.estimate_advantages(batch, args.gamma)
-            scaled = standardized(advantages, rows) if args.norm_adv else advantages
+            scaled = standardized(advantages, rows, least_std) if args.norm_adv else advantages
             columns = (scaled, observations, actions, old_log_probs, returns, *masks)
             # Equal minibatches: a remainder sits this epoch out.
             size = rollout.length // args.num_minibatches

@@ -39,6 +39,8 @@ Differences from the paper, and why:
   kept as those move (Pop-Art). A reward is clipped at 10 spreads beyond the sizes that have
   recurred in the last 100,000 timesteps.
 - Advantages are standardised over the rollout. Over a minibatch, that would mute a rare reward.
+  Their spread counts as a tenth of the returns' at least. Until a goal is found they are only the
+  critic's error, and at full size that would outweigh the entropy bonus and end the search.
 - Weights but the LSTM's start orthogonal, and the actor's outputs near 0, to explore evenly.
 - The learning rate falls to zero, the gradient's norm is clipped and Adam's ε is 1e-5, which
   steadies late training.
@@ -204,8 +206,9 @@ def sequences(first: Tensor, valid: Tensor, length: int) -> tuple[Tensor, Tensor
     return steps, steps >= 0
 
 
-def standardized(advantages: Tensor, rows: Tensor) -> Tensor:  # [TN], by the valid rows' statistics
-    return (advantages - advantages[rows].mean()) / (advantages[rows].std() + 1e-8)
+def standardized(advantages: Tensor, rows: Tensor, least_std: float) -> Tensor:  # [TN]
+    valid = advantages[rows]
+    return (advantages - valid.mean()) / valid.std().clamp(min=least_std)
 
 
 def log_prob(actions: Tensor, mean: Tensor, log_std: Tensor, parts: list[Tensor]) -> Tensor:
@@ -565,7 +568,8 @@ class Agent:
         self.charts["losses/explained_variance"] = explained
 
         steps, real = sequences(batch["first"], batch["valid"], args.sequence_length)
-        scaled = standardized(advantages, rows) if args.norm_adv else advantages
+        least_std = 0.1 if args.norm_reward else 1e-8  # in raw units, no size is known to be small
+        scaled = standardized(advantages, rows, least_std) if args.norm_adv else advantages
         columns = (scaled, observations, actions, old_log_probs, returns, *masks)
         for _ in range(args.update_epochs):
             self.networks.train()

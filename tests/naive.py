@@ -264,6 +264,7 @@ def without_extremes(values):
 
 class PPO:
     NETWORKS = ("actor", "critic")
+    LEAST_STD = 0
 
     def __init__(self, args, agent):
         self.args = args
@@ -362,7 +363,8 @@ class PPO:
             if epoch == 0 or args.recompute_advantages:
                 advantages, returns = self.estimate(observations, rewards, after, terminated, ended)
                 if args.norm_adv:
-                    advantages = (advantages - advantages.mean()) / advantages.std()
+                    least_std = self.LEAST_STD if args.norm_reward else 0
+                    advantages = (advantages - advantages.mean()) / max(advantages.std(), least_std)
             self.learn(advantages, observations, actions, old_log_probs, returns, *masks)
         if args.norm_obs:
             self.measure_observations(raw)
@@ -370,6 +372,7 @@ class PPO:
 
 class DiscretePPO(PPO):
     CHOICES = (4, 2, 3)
+    LEAST_STD = 0.1
 
     def parts(self, observations, masks):
         """For each row and part, the allowed choices and a distribution over those alone."""

@@ -232,6 +232,23 @@ def test_advantages_are_standardised_over_the_rollout(script, train, spy):
     assert abs(advantages[0].std() - 1) > 1e-3
 
 
+@only(ppo_discrete, ppo_recurrent)
+def test_policy_keeps_exploring_while_every_reward_is_the_same(script, train):
+    search = dict(num_steps=128, update_epochs=8, learning_rate=3e-3, anneal_lr=False)
+    run = train({"observations": "random", "rewards": [-1]}, total_timesteps=6400, **search)
+    assert run.agent.charts["losses/entropy"] > 0.95 * math.log(2)
+
+
+@only(ppo_discrete, ppo_recurrent)
+@pytest.mark.parametrize(("norm_reward", "expected"), [(True, 0.01), (False, 1)])
+def test_small_advantages_are_magnified_tenfold_at_most(script, train, spy, norm_reward, expected):
+    least_stds = spy(script, "standardized", lambda inputs, _: inputs[2])
+    train(norm_reward=norm_reward)
+    advantages, valid = tensor([0.001, 0.002, 0.003, 5]), tensor([0, 1, 2])
+    scaled = script.standardized(advantages, valid, least_stds[0])
+    assert scaled[valid].tolist() == pytest.approx([-expected, 0, expected], abs=1e-5)
+
+
 def test_no_minibatch_of_one(train, refusal):
     assert weights(train(num_steps=9, num_minibatches=4).dir).isfinite().all()
     assert "--num-steps" in refusal(num_steps=7, num_minibatches=4, num_envs=1)
