@@ -35,6 +35,8 @@ class Copy:
             change(source)
         path = Path("lone_copy.py").resolve()
         path.write_text(str(source), "utf-8")
+        # An earlier copy of the same size and second would be loaded from its bytecode.
+        Path(importlib.util.cache_from_source(path)).unlink(missing_ok=True)
         spec = importlib.util.spec_from_file_location(path.stem, path)
         self.module = importlib.util.module_from_spec(spec)
         monkeypatch.setitem(sys.modules, path.stem, self.module)
