@@ -112,7 +112,7 @@ def train(
         train_frequency=16,
         gamma=0.9,
         n_step=3,
-        v_min=0.0,  # on the default ±200, it takes some 8,000 timesteps to find these returns
+        v_min=0.0,  # every discounted return of this task lies between the two
         v_max=10.0,
         eval_episodes=0,
         device="cpu",
