@@ -15,7 +15,7 @@ from pathlib import Path
 
 import filelock
 
-from onefile_rl.runs import charted_curve, mean_returns, read_json
+from onefile_rl.compare.runs import charted_curve, mean_returns, read_json
 from suites import Setup
 
 ROOT = Path(__file__).resolve().parent.parent

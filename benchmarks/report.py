@@ -12,10 +12,10 @@ from pathlib import Path
 import numpy as np
 import tyro
 
-from onefile_rl.groups import Group, by_task
-from onefile_rl.plots import draw
-from onefile_rl.runs import Run
-from onefile_rl.tables import table
+from onefile_rl.compare.groups import Group, by_task
+from onefile_rl.compare.plots import draw
+from onefile_rl.compare.runs import Run
+from onefile_rl.compare.tables import table
 from record import commits_in
 from suites import ABLATIONS, RESULTS, SUITES, Setup
 

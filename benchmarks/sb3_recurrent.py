@@ -19,7 +19,7 @@ from stable_baselines3.common.utils import LinearSchedule
 from stable_baselines3.common.vec_env import VecNormalize, sync_envs_normalization
 from torch.utils.tensorboard import SummaryWriter
 
-from onefile_rl.runs import MODES
+from onefile_rl.compare.runs import MODES
 
 # From hyperparams/ppo_lstm.yml in RL Baselines3 Zoo 2.9.2: CartPoleNoVel-v1 and PendulumNoVel-v1.
 # The Zoo has no POPGym task, so any task with discrete actions gets CartPole's.

@@ -14,10 +14,10 @@ import dqn
 import ppo_discrete
 import probes
 import rainbow
+from bare_agents import agent_of
 from harness import PPOS, SCRIPTS, checkpoint, is_discrete, one_step, only, ready_slots, weights
-from onefile_rl.deployed import Deployed
+from onefile_rl.export.deployed import Deployed
 from onefile_rl.scripts import ToolError
-from pieces import agent_of
 
 SPACES = {
     "five": spaces.Discrete(5, start=-1),

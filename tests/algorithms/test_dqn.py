@@ -13,8 +13,8 @@ from torch import tensor
 import dqn
 import probes
 import rainbow
+from bare_agents import replay_of, transition
 from harness import charts, checkpoint, one_step, only, ready_slots, stored, weights
-from pieces import replay_of, transition
 
 
 @pytest.fixture(params=[dqn, rainbow], ids=["dqn", "rainbow"])

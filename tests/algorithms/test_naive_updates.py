@@ -10,8 +10,8 @@ import ppo_continuous
 import ppo_discrete
 import rainbow
 import sac
+from bare_agents import agent_of, replay_of, transition
 from harness import is_discrete, only
-from pieces import agent_of, replay_of, transition
 
 BATCH, FEATURES, ACTIONS = 12, 4, 3
 # Adam hides a gradient's scale. A large ε shows it, and so does a clip that only some steps reach.

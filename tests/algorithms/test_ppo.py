@@ -13,8 +13,8 @@ import ppo_continuous
 import ppo_discrete
 import ppo_recurrent
 import probes
+from bare_agents import transition
 from harness import PPOS, ROOT, finish, is_discrete, only, start, transitions_in, weights
-from pieces import transition
 
 
 @pytest.fixture(params=PPOS, ids=lambda script: script.ALGORITHM, scope="module")

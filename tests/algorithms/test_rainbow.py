@@ -10,8 +10,8 @@ from torch import tensor
 
 import probes
 import rainbow
+from bare_agents import replay_of, transition
 from harness import PAPER, ready_slots, stored, weights
-from pieces import replay_of, transition
 
 
 @pytest.fixture

@@ -7,8 +7,8 @@ from torch import tensor
 
 import probes
 import sac
+from bare_agents import layout_of, transition
 from harness import checkpoint, settings, stored, weights
-from pieces import layout_of, transition
 
 
 @pytest.fixture

@@ -11,7 +11,6 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import dqn
 import probes
-from habits import OLD_RESETS, Configured, GlobalDice, Once, Sight, Spelled, habit
 from harness import (
     PPOS,
     SCRIPTS,
@@ -24,6 +23,7 @@ from harness import (
     stored,
     weights,
 )
+from untidy import OLD_RESETS, Configured, GlobalDice, Once, Sight, Spelled, habit
 
 atari_scripts = only(*(x for x in SCRIPTS if "atari" in getattr(x, "PRESETS", ())))
 

@@ -13,7 +13,7 @@ import probes
 import rainbow
 import sac
 from harness import only
-from onefile_rl.deployed import Deployed
+from onefile_rl.export.deployed import Deployed
 
 WHEEL, PEDALS = spaces.Box(10, 20, (1,), np.float64), spaces.Box(-0.1, 0.1, (1, 2))
 GEAR, HORN = spaces.Discrete(3, start=-1), spaces.Discrete(2)

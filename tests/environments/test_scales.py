@@ -11,8 +11,8 @@ import ppo_recurrent
 import probes
 import rainbow
 import sac
-from habits import Cue, Sight, habit
 from harness import charts, first_network, one_step, only, stored
+from untidy import Cue, Sight, habit
 
 REPLAY = dict(total_timesteps=144, learning_starts=64, batch_size=16)
 Q_LEARNING = REPLAY | dict(train_frequency=1, anneal_lr=False, learning_rate=1e-2)

@@ -9,7 +9,7 @@ from gymnasium.wrappers import TimeLimit
 import dqn
 import ppo_discrete
 from harness import actions_for, charts, only
-from studied import Goal
+from scored import Goal
 
 
 def outcomes(run, env):

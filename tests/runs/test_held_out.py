@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import probes
-import studied  # noqa: F401, registers its environments
+import scored  # noqa: F401, registers its environments
 from harness import actions_for, checkpoint, one_of_each, results, weights
 
 SHORT = {"lengths": [2]}
@@ -29,7 +29,7 @@ def test_held_out_arguments_reach_every_evaluation_and_no_training(script, train
 @one_of_each
 def test_parents_arguments_stay_out_of_a_new_tasks_evaluation(script, train):
     parent = train(SHORT | {"rewards": [7]})
-    task = dict(env_id="studied:Reporting-v0", env_kwargs=SHORT | {"actions": actions_for(script)})
+    task = dict(env_id="scored:Reporting-v0", env_kwargs=SHORT | {"actions": actions_for(script)})
     scoring = dict(eval_env_id=parent.args.env_id, eval_episodes=1)
     args = script.Args(init_from=parent.dir, run_dir="child", **task, **scoring)
     assert script.train(args)["eval"]["deterministic"] == [2]
@@ -71,7 +71,7 @@ def test_id_names_a_task_that_a_function_builds(script, train, refusal):
 
 @one_of_each
 def test_each_number_in_info_is_summed_and_has_its_last_value(train):
-    run = train({"lengths": [3]}, env_id="studied:Reporting-v0", eval_episodes=2)
+    run = train({"lengths": [3]}, env_id="scored:Reporting-v0", eval_episodes=2)
     measures = json.loads((run.dir / "results.json").read_text())["measures"]["deterministic"]
     assert measures.keys() == {"steps", "cost", "single", "byte", "flag", "numpy_flag", "early"}
     assert measures["cost"] == {"sum": [1.5, 1.5], "last": [0.5, 0.5]}

@@ -195,7 +195,7 @@ def test_lone_copy_trains_stops_resumes_and_evaluates(script, tmp_path):
 
 @pytest.mark.parametrize("script, workers", [(dqn, False), (ppo_continuous, True)])
 def test_ctrl_c_while_the_environment_hangs(script, tmp_path, workers):
-    shutil.copy(ROOT / "tests/probes.py", tmp_path)
+    shutil.copy(ROOT / "tests/envs/probes.py", tmp_path)
     probe = {"fault": "hang", "fault_at": 30, "marker": "hanging"}
     values = settings(script, probe, run_dir="a", async_envs=workers)
     process = start(script.__file__, *flags(values), cwd=tmp_path)

@@ -18,7 +18,7 @@ import torch
 from wandb.proto.wandb_internal_pb2 import Record
 
 import sac
-import studied
+import scored
 from harness import ROOT, charts, checkpoint, files, finish, one_of_each, results, settings, start
 
 SHORT = {"lengths": [2]}
@@ -41,7 +41,7 @@ def study_run(script, callback, folder="run", **changes):
 
 @one_of_each
 def test_numbers_in_the_last_info_are_charted(train):
-    run = train({"lengths": [16]}, env_id="studied:Reporting-v0")
+    run = train({"lengths": [16]}, env_id="scored:Reporting-v0")
     constant = dict(cost=0.5, single=1.5, byte=7, flag=1, numpy_flag=0)
     expected = {f"info/{name}": [number] * 3 for name, number in constant.items()}
     charted = {tag: points for tag, points in charts(run.dir).items() if tag.startswith("info/")}
@@ -50,7 +50,7 @@ def test_numbers_in_the_last_info_are_charted(train):
 
 @one_of_each
 def test_success_rate_is_of_each_episodes_last_step(train, capsys):
-    run = train(SHORT, env_id="studied:Goal-v0", eval_episodes=4, eval_frequency=48)
+    run = train(SHORT, env_id="scored:Goal-v0", eval_episodes=4, eval_frequency=48)
     assert results(run.dir)["success_rate"] == {"deterministic": 0.75, "stochastic": 0.25}
     assert charts(run.dir)["eval/deterministic_success_rate"] == [0.75]
     assert re.findall(r"success (\d+)%", capsys.readouterr().out) == ["75", "25"]
@@ -65,7 +65,7 @@ def test_plain_run_has_no_success_rate_and_no_best(train):
 
 @one_of_each
 def test_evaluation_writes_its_results_only_to_another_folder(train, main):
-    run = train(SHORT, env_id="studied:Goal-v0")
+    run = train(SHORT, env_id="scored:Goal-v0")
     before = files(run.dir)
     for folder in ("other", run.dir):
         main(evaluate=run.dir, run_dir=folder, eval_episodes=4)
@@ -90,13 +90,13 @@ def scoring(script, train, monkeypatch):
 
     def paid(agent, *rest):
         with monkeypatch.context() as patch:
-            patch.setattr(studied.Paid, "wage", wages[agent.timesteps])
+            patch.setattr(scored.Paid, "wage", wages[agent.timesteps])
             return score(agent, *rest)
 
     def trained(scores, **changes):
         wages.update(scores)
         if "resume" not in changes:
-            changes |= PERIODIC | dict(probe={"lengths": [1]}, env_id="studied:Paid-v0")
+            changes |= PERIODIC | dict(probe={"lengths": [1]}, env_id="scored:Paid-v0")
         return train(**changes).dir
 
     monkeypatch.setattr(script, "score", paid)

@@ -37,7 +37,7 @@ NOT_ON_WINDOWS = {
 @pytest.mark.parametrize(("script", "method"), [(sac, "spawn"), (dqn, "forkserver")])
 def test_workers_that_are_not_forked(script, method, train, tmp_path):
     """Two runs share one launch, which is slow: one that ends well, and one that is refused."""
-    shutil.copy(ROOT / "tests/probes.py", tmp_path)
+    shutil.copy(ROOT / "tests/envs/probes.py", tmp_path)
     commands = [
         json.dumps(flags(settings(script, probe, run_dir=folder, async_envs=True)))
         for folder, probe in {"a": probes.RANDOM, "b": {"observations": "wrong size"}}.items()

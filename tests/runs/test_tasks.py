@@ -15,7 +15,6 @@ import ppo_discrete
 import probes
 import rainbow
 import sac
-from habits import Configured, habit
 from harness import (
     PPOS,
     actions_for,
@@ -27,6 +26,7 @@ from harness import (
     stored,
     value,
 )
+from untidy import Configured, habit
 
 
 @pytest.mark.parametrize("change", [{"env_kwargs": {"rewards": [2]}}, {"env_id": "Probe-v0"}])

@@ -37,7 +37,7 @@ RUNS, RESULTS = Path("my runs"), Path("my results")
 
 @pytest.fixture
 def run_suite(monkeypatch):
-    shutil.copy(ROOT / "tests/probes.py", ".")
+    shutil.copy(ROOT / "tests/envs/probes.py", ".")
 
     def call(*setups, **options):
         monkeypatch.setitem(suites.SUITES, "tiny", list(setups))

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from onefile_rl import check, findings, random_play
+from onefile_rl import check
+from onefile_rl.check import findings, random_play
 
 
 class Planted(gym.Env):

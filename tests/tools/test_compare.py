@@ -14,7 +14,7 @@ from torch.utils.tensorboard import SummaryWriter
 import sac
 from harness import ROOT, settings
 from onefile_rl import compare as tool
-from onefile_rl import estimates, groups, runs
+from onefile_rl.compare import estimates, groups, runs
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "error::UserWarning")
 

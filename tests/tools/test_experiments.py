@@ -11,9 +11,10 @@ import pytest
 
 import dqn
 import probes
-from onefile_rl import compare, estimates
-from onefile_rl.groups import Group
-from onefile_rl.runs import Run
+from onefile_rl import compare
+from onefile_rl.compare import estimates
+from onefile_rl.compare.groups import Group
+from onefile_rl.compare.runs import Run
 
 pytestmark = pytest.mark.parametrize("script", [dqn], ids=["dqn"])
 SHOP = """

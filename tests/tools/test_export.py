@@ -11,10 +11,10 @@ from gymnasium.vector.utils import concatenate, create_empty_array
 from torch.utils import _pytree as tree
 
 import dqn
-import studied
+import scored
 from harness import is_discrete, one_of_each, only
 from onefile_rl import export
-from onefile_rl.deployed import Deployed
+from onefile_rl.export.deployed import Deployed
 from onefile_rl.scripts import ToolError
 
 
@@ -24,11 +24,11 @@ def trained(script, train):
 
     def call(sight, **changes):
         probe = {"sight": sight, "actions": "from -1" if is_discrete(script) else "offset"}
-        run = train(probe, env_id="studied:Seeing-v0", run_dir="run", **changes)
+        run = train(probe, env_id="scored:Seeing-v0", run_dir="run", **changes)
         policy = script.Policy(run.agent, run.envs.layout, run.envs.action_map)
         policy.module = Deployed(script, policy)
         random = np.random.default_rng(0)
-        observations = [studied.SIGHTS[sight][1](random) for _ in range(32)]
+        observations = [scored.SIGHTS[sight][1](random) for _ in range(32)]
         for seed in range(20):  # so short a run acts alike everywhere, and a constant would pass
             torch.manual_seed(seed)
             for weight in policy.module.requires_grad_(False).parameters():

@@ -9,9 +9,9 @@ from collections.abc import Callable
 from statistics import fmean
 from typing import Any
 
+from ..scripts import ALGORITHMS, ToolError
 from .groups import Group, by_task, task_of
 from .runs import Run, mean_measures
-from .scripts import ALGORITHMS, ToolError
 
 
 def parse(text: str) -> tuple[str, float | Callable]:

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 import tyro
 
-from .scripts import ToolError, read_saved, script_for
+from ..scripts import ToolError, read_saved, script_for
 
 FILES = ("policy.pt", "checkpoint.pt", "best/policy.pt")
 

@@ -19,10 +19,10 @@ from gymnasium import spaces
 
 import ppo_recurrent  # which reads every kind of observation and action
 
+from ..scripts import ToolError
 from . import findings
 from .findings import Finding
 from .random_play import Episode, Player, Refused
-from .scripts import ToolError
 
 STEPS = 20_000  # are enough, if the time allows so many
 

@@ -13,11 +13,11 @@ from typing import Annotated
 
 import tyro
 
+from ..scripts import ToolError
 from .baselines import baseline_groups, parse
 from .groups import Group, by_task, grouped, ranked
 from .plots import draw
 from .runs import Run, find, read
-from .scripts import ToolError
 from .tables import table, table_over_tasks, write_csv
 
 

@@ -17,8 +17,8 @@ import tyro
 from gymnasium import spaces
 from gymnasium.vector.utils import concatenate, create_empty_array
 
+from ..scripts import ToolError, open_policy
 from .deployed import Deployed
-from .scripts import ToolError, open_policy
 
 EPISODES, STEPS = 8, 4  # on which an exported model is checked
 

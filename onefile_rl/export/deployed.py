@@ -8,7 +8,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from .scripts import ToolError
+from ..scripts import ToolError
 
 
 class Deployed(nn.Module):

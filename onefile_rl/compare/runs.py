@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from .scripts import ToolError
+from ..scripts import ToolError
 
 POINTS = 40  # on a training curve
 MODES = ("deterministic", "stochastic")

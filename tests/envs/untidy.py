@@ -209,4 +209,4 @@ for kind in (Cue, Sight, Spelled, *OLD_RESETS, GlobalDice, Configured, Once):
 def habit(script, kind, **arguments):
     """The settings that pick one of these environments, with actions that suit the script."""
     env_kwargs = {"actions": actions_for(script)} | arguments
-    return dict(env_id=f"habits:{kind.__name__}-v0", env_kwargs=env_kwargs)
+    return dict(env_id=f"untidy:{kind.__name__}-v0", env_kwargs=env_kwargs)
