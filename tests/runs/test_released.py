@@ -5,6 +5,8 @@ run is a short one on a probe with episodes of 5 steps, less its event files and
 ends in "stopped" was stopped in mid-rollout on 3 environments. behaviour.json has the action and
 the value that the release itself gave, for the probe's observation at a few counts.
 
+The folders of the task in archived.py have another form of behaviour.json, and are left out here.
+
 The old files are read here with torch.load alone.
 """
 
@@ -21,7 +23,11 @@ import probes
 from harness import PPOS, ROOT, SCRIPTS, checkpoint, output, results, stored, value
 from onefile_rl.upgrade import upgrade
 
-FOLDERS = sorted((ROOT / "tests/released_runs").glob("format-*/*"))
+FOLDERS = [
+    folder
+    for folder in sorted((ROOT / "tests/released_runs").glob("format-*/*"))
+    if isinstance(json.loads((folder / "behaviour.json").read_text()), list)
+]
 released = pytest.mark.parametrize(
     "script, folder",
     [

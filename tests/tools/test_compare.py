@@ -144,7 +144,8 @@ def test_released_runs_are_read_through_links_beside_other_files(compare):
     Path("links/loop").symlink_to(Path("links").resolve())
     printed = compare("links", "links/args.json")
     shown = printed.count("not scored") + printed.count("unfinished at")
-    assert shown == len(list(Path("old").glob("*/*/args.json")))
+    results = [json.loads(x.read_text()) for x in Path("old").glob("*/*/results.json")]
+    assert shown == sum(not x["eval"]["deterministic"] for x in results)
 
 
 @pytest.mark.parametrize(
