@@ -1,8 +1,8 @@
 # /// script
 # requires-python = ">=3.11"
 # dependencies = [
-#     "filelock>=3.32", "gymnasium>=1.4", "numpy>=2.4", "psutil>=7.2", "tensorboard>=2.22",
-#     "torch>=2.13", "tqdm>=4.70", "tyro>=1.0.17",
+#     "filelock>=3.32", "gymnasium>=1.4", "numpy>=2.4", "tensorboard>=2.22", "torch>=2.13",
+#     "tyro>=1.0.17",
 # ]
 # ///
 """Soft Actor-Critic, with a learned temperature.
@@ -13,194 +13,172 @@ Haarnoja et al. 2018, https://arxiv.org/abs/1812.05905
     python sac.py --resume runs/a --total-timesteps 200_000
     python sac.py --evaluate runs/a
 
-From the paper to the code:
-
     Eq. 3, 5     soft value, and the critics' objective J_Q     soft_target, critic_loss
     Eq. 8, 26    reparameterised action, and its log π          squashed_sample
     Eq. 9        policy objective J_π                           policy_loss
     Eq. 18       temperature objective J(α)                     temperature_loss
     Algorithm 1  the loop, and one gradient step                train, Agent.learn
 
-Differences from the paper, and why:
+Unlike the paper:
 
-- A time limit is no ending: the transition keeps its discount and its true next observation.
-- The first 10,000 actions (2,000 on a budget under 20,000) are uniformly random, with no updates,
-  so that learning starts from varied data. After only 2,000, HalfCheetah often runs on its back.
-- Those actions are correlated in time, as pink noise (Eberhard et al. 2023). Independent ones
-  cancel out, and never reach MountainCar's goal.
-- Learning rates are 1e-3, not 3e-4, τ is 0.02, not 0.005, and α starts at 0.2, for quicker progress
-  on short budgets. At a million timesteps, HalfCheetah and Walker2d still match published scores.
-- Observations are standardised by the replay's statistics, which no one reading can move far, and
-  clipped at ±10, so that a task may be in any units (Scales).
-- Values are learned less their mean, in tenths of an estimate of the returns' spread, and are
-  kept as those move (Pop-Art). A reward is clipped at 10 spreads beyond the sizes that have
-  recurred in the replay. α is in those units, so --no-autotune turns this off.
-- Images go through the convolutions of Mnih et al. 2015, or one small layer under 36 pixels a side,
-  padded so that no pixel is skipped. The two critics share theirs, which halves that work.
-- The temperature is learned as log α, which keeps it positive. The policy's log spread is held in
-  [-20, 2], so that it can neither vanish nor explode.
-- Actions are in [-1, 1], and `envs.step` stretches them to the environment's bounds. So the entropy
-  target, minus the number of action dimensions, means the same on every task.
+- A time limit is no ending: the transition keeps its discount and its true next observation
+  (Replay.add).
+- Observations and values are scaled, so that a task may be in any units (the second part).
+- The warm-up's random actions are correlated in time, or they never reach MountainCar's goal.
+- The rates and τ are higher, and α starts lower, for quicker progress on short budgets.
 
---preset paper has the values of the paper's Table 1, and neither pink noise nor any scaling. As in
-the authors' code, α starts at 1 and there is a uniform warm-up, though theirs is as short as 1,000
-timesteps. The budget is a million, which is the paper's for Hopper; its other runs are longer.
-
---preset short-budget is for about 100,000 timesteps. It has smaller batches, and:
-
-- --crossq (Bhatt et al. 2024, https://arxiv.org/abs/1902.05605) drops the target critics, whose lag
-  slows learning, and steadies the critics with batch norm. Unlike that paper's, the critics are
-  narrow, only their hidden layers have it, and it is torch's plain one. The actor has none, and is
-  not delayed.
-- --adam-beta1 is CrossQ's 0.5, as momentum lags behind targets that move at every update.
-- --anneal-lr lowers the rates to zero, so that the last policy is a settled one.
-- --entropy-per-dimension is -0.25, not -1. At -1, α can collapse, which ends exploration at the
-  first safe policy: Hopper stands still.
+--preset paper turns the last three off, and has the values of Table 1. --preset short-budget is a
+narrow CrossQ (Bhatt et al. 2024, https://arxiv.org/abs/1902.05605), for about 100,000 timesteps.
 """
 
-import copy
-import math
+import json
 import random
+import re
+import signal
+import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from contextlib import ExitStack, chdir, contextmanager, suppress
+from copy import deepcopy
+from dataclasses import dataclass, field, replace
 from functools import partial
+from importlib import import_module
 from itertools import pairwise
-from typing import Annotated, Any, Literal, NamedTuple, cast
+from math import ceil, log, pi, sqrt
+from numbers import Integral
+from os import devnull, fsync
+from pathlib import Path
+from signal import SIG_IGN, getsignal, raise_signal
+from statistics import fmean
+from time import monotonic, time_ns
+from typing import Any, Literal, NamedTuple
 
 import gymnasium as gym
 import numpy as np
 import torch
+import tyro
+from filelock import FileLock, Timeout
+from gymnasium import spaces
+from gymnasium.error import UnregisteredEnv
+from gymnasium.spaces import (
+    Box,
+    Dict,
+    Tuple,
+    flatdim,
+    flatten,
+    flatten_space,
+    unflatten,
+)
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
+from gymnasium.vector.utils import concatenate, create_empty_array
+from numpy import ndarray
 from torch import Tensor, nn
+from torch.nn.functional import softplus
+from torch.optim import Optimizer
+from torch.utils.tensorboard import SummaryWriter
+from tyro.constructors import ConstructorRegistry, PrimitiveConstructorSpec
 
 # ---- Settings ------------------------------------------------------------------------------------
 
-Count = Annotated[int, ("a whole number, 1 or more", lambda x: x >= 1 and x % 1 == 0)]
-Whole = Annotated[int, ("a whole number, 0 or more", lambda x: x >= 0 and x % 1 == 0)]
-Positive = Annotated[float, ("finite and above 0", lambda x: 0 < x < math.inf)]
-Weight = Annotated[float, ("finite and 0 or more", lambda x: 0 <= x < math.inf)]
-Share = Annotated[float, ("from 0 to 1", lambda x: 0 <= x <= 1)]
-# Uniform actions on [-1, 1] have the most entropy, ln 2. To aim for more, α would grow for ever.
-Entropy = Annotated[float, ("finite and below ln 2", lambda x: -math.inf < x < math.log(2))]
+
+class Layered(type):
+    def __call__(cls, **given: Any) -> Any:  # Args(...) fills in its preset, or its saved run
+        return super().__call__(**settings_for(cls, given))
 
 
 @dataclass(frozen=True, kw_only=True)
-class Args:
+class Args(metaclass=Layered):
     """Train SAC. A timestep is one action in one environment; counts sum over environments."""
 
-    hidden_sizes: tuple[Count, ...] = (256, 256)  # layer widths, of the actor and of each critic
-    crossq: bool = False  # batch norm in the critics, in place of target critics and τ
-    buffer_size: Count = 1_000_000  # transitions kept for replay
-    batch_size: Count = 256  # transitions in an update
-    learning_starts: Whole | None = None
-    """timesteps of random actions: by default 10,000, or 2,000 if the budget is under 20,000"""
+    hidden_sizes: tuple[int, ...] = (256, 256)  # layer widths, of the actor and of each critic
+    buffer_size: int = 1_000_000  # transitions kept for replay
+    batch_size: int = 256  # transitions in an update
+    learning_starts: int | None = None  # timesteps of random actions; None goes by the budget
     pink_noise: bool = True  # correlate those random actions in time, to reach distant goals
-    updates_per_timestep: Positive = 1.0  # may be a fraction: 0.25 is one update in 4 timesteps
-    gamma: Share = 0.99  # discount for each timestep (γ)
-    tau: Share = 0.02  # how far the target critics move toward the critics in an update (τ)
-    policy_lr: Positive = 1e-3  # Adam's step size for the actor (λ_π)
-    q_lr: Positive = 1e-3  # Adam's step size for the critics and the temperature (λ_Q, λ)
+    updates_per_timestep: float = 1.0  # may be a fraction: 0.25 is one update in 4 timesteps
+    gamma: float = 0.99  # discount for each timestep (γ)
+    tau: float = 0.02  # how far the target critics move toward the critics in an update (τ)
+    policy_lr: float = 1e-3  # Adam's step size for the actor (λ_π)
+    q_lr: float = 1e-3  # Adam's step size for the critics and the temperature (λ_Q, λ)
     anneal_lr: bool = False  # lower both rates linearly to 0 over the budget
-    adam_beta1: Annotated[Share, ("below 1", lambda x: x < 1)] = 0.9  # Adam's momentum (β1)
-    alpha: Weight = 0.2  # the temperature (α); with --autotune, its starting value
+    adam_beta1: float = 0.9  # Adam's momentum (β1)
+    alpha: float = 0.2  # the temperature (α); with --autotune, its starting value
     autotune: bool = True  # learn the temperature; --no-autotune holds it at --alpha
-    entropy_per_dimension: Entropy = -1.0  # the entropy that α aims for, for each action dimension
+    entropy_per_dimension: float = -1.0  # the entropy that α aims for in each one, below ln 2
+    crossq: bool = False  # batch norm in the critics, in place of target critics and τ
     norm_obs: bool = True  # standardise each observed number by its recent mean and spread
     norm_reward: bool = True  # learn values in units that fit; off with --no-autotune
+    bootstrap_timelimit: bool = True  # a time limit is no ending, unless the time left is observed
+    preset: Literal["standard", "short-budget", "paper"] = "standard"  # a set of defaults
+
+    env_id: str = "Pendulum-v1"  # a gymnasium id; module:Name-v0 finds module.py in this folder
+    total_timesteps: int = 10_000  # the budget
+    num_envs: int = 1  # environments stepped together
+    env_kwargs: dict = field(default_factory=dict)  # a JSON object passed to gym.make
+    seed: int = 1  # the same seed on the CPU gives the same weights
+    async_envs: bool = False  # step each environment in its own process
+    native_envs: bool = False  # build them all through the id's vector_entry_point
+    frame_stack: int = 1  # the policy sees this many of the latest observations
     convolutions: Literal["auto", "small", "nature", "data-efficient", "none"] = "auto"
     """the layers that read an image: auto is nature from 36 pixels a side, and small below"""
     pad_images: bool = True  # pad with zeros where a stride would skip the last rows or columns
-    preset: Literal["auto", "standard", "short-budget", "paper"] = "auto"  # a set of defaults
 
-    env_id: str = "Pendulum-v1"  # a gymnasium id; module:Name-v0 finds module.py in this folder
-    env_kwargs: dict[str, Any] = field(default_factory=dict)  # a JSON object passed to gym.make
-    total_timesteps: Count = 10_000  # the budget
-    checkpoint_frequency: Whole = 0  # also save this often, in timesteps, and not only by the clock
-    num_envs: Count = 1  # environments stepped together
-    seed: Whole = 1  # the same seed on the CPU gives the same weights
-    async_envs: bool = False  # step each environment in its own process
-    native_envs: bool = False  # build them all through the id's vector_entry_point
-    frame_stack: Count = 1  # the policy sees this many of the latest observations
-    bootstrap_timelimit: bool = True  # a time limit is no ending, unless the time left is observed
     run_dir: str | None = None  # default: runs/{env}__{script}__{seed}__{time}
     resume: str | None = None  # carry on the run in this folder; flags given beside it win
     same_task: bool = False  # with --resume: a new --env-id or --env-kwargs is still the same task
-    init_from: str | None = None  # start a new run from this folder's policy, and its settings
     auto_resume: bool = False  # with --run-dir: start the run, carry it on, or find it finished
-    evaluate: str | None = None  # score the policy in this folder; --run-dir gets the results
-    eval_env_id: str | None = None  # evaluate on this id, in place of --env-id
-    eval_env_kwargs: dict[str, Any] = field(default_factory=dict)
-    """a JSON object of the --env-kwargs that differ in evaluation, as for held-out data"""
-    eval_episodes: Whole = 10  # episodes of each kind in an evaluation; 0 for no evaluation
-    eval_frequency: Whole = 0  # also evaluate this often, in timesteps, and keep RUN_DIR/best
-    eval_max_steps: Count = 10_000  # ends evaluation episodes where no time limit is registered
-    capture_video: bool = False  # record evaluation episodes
-    track: bool = False  # mirror the charts to Weights & Biases; set WANDB_PROJECT to name one
+    init_from: str | None = None  # start a new run from this folder's policy, and its settings
+    evaluate: str | None = None  # score the policy in this folder
+    eval_episodes: int = 10  # episodes of each kind in an evaluation; 0 for no evaluation
+    eval_frequency: int = 0  # also evaluate this often, in timesteps, and keep RUN_DIR/best
+    eval_max_steps: int = 10_000  # with no time limit, cut here, or at twice training's longest
     device: str = "auto"  # auto (CUDA if there is any), cpu, cuda, cuda:1, ...
-    threads: Count = 1  # torch's CPU threads
-
-    def __init__(self, **given: Any) -> None:
-        """What is given wins, then the settings of a run being opened, and then the preset."""
-        fill_settings(self, given)
-        if self.learning_starts is None:  # leave a short budget time to learn
-            vars(self)["learning_starts"] = 10_000 if self.total_timesteps >= 20_000 else 2_000
-
-    def __init_subclass__(cls) -> None:
-        cls.__init__ = Args.__init__  # type: ignore[method-assign]  # or @dataclass writes its own
+    threads: int = 1  # torch's CPU threads
 
 
 ALGORITHM = "sac"
-PRESETS: dict[str, dict[str, Any]] = {"standard": {}}
-PRESETS["short-budget"] = dict(total_timesteps=100_000, batch_size=128)
-PRESETS["short-budget"] |= dict(crossq=True, adam_beta1=0.5, anneal_lr=True)
-PRESETS["short-budget"] |= dict(entropy_per_dimension=-0.25)
-PRESETS["paper"] = dict(  # Table 1, and the first α of the authors' code
-    total_timesteps=1_000_000, policy_lr=3e-4, q_lr=3e-4, tau=0.005, alpha=1.0,
-    norm_obs=False, norm_reward=False, pink_noise=False,
-)  # fmt: skip
-# The networks or the replay are built on them.
-FIXED_ON_RESUME = """hidden_sizes crossq convolutions pad_images frame_stack norm_obs norm_reward
-    buffer_size gamma bootstrap_timelimit init_from""".split()
-
-
-def preset_for(settings: dict[str, Any]) -> dict[str, Any]:
-    name = settings["preset"].replace("auto", "standard")
-    preset = PRESETS[name] | {"preset": name}
-    if not settings["autotune"]:  # a fixed α is in the task's units
-        preset["norm_reward"] = False
-    return preset
-
+PRESETS: dict = {  # defaults, which any flag overrides
+    "standard": {},
+    "paper": dict(
+        total_timesteps=1_000_000,
+        policy_lr=3e-4,
+        q_lr=3e-4,
+        tau=0.005,
+        alpha=1.0,  # as in the authors' code
+        pink_noise=False,
+        norm_obs=False,
+        norm_reward=False,
+    ),
+    "short-budget": dict(
+        total_timesteps=100_000,
+        batch_size=128,
+        crossq=True,
+        adam_beta1=0.5,  # momentum lags behind targets that move at every update
+        anneal_lr=True,
+        entropy_per_dimension=-0.25,  # at -1, α can collapse, and Hopper learns only to stand
+    ),
+}
 
 # ---- Equations -----------------------------------------------------------------------------------
 
 
-def squashed_sample(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-    """The action tanh(u) and its log π, for u = mean + std * noise. [B, A] -> [B, A], [B]"""
+def squashed_sample(outputs: Tensor, deterministic: bool = False) -> tuple:
+    """The action tanh(u) and its log π, for u = mean + std * noise. [B, 2A] -> [B, A], [B]"""
+    mean, log_std = outputs.chunk(2, dim=-1)
+    log_std = log_std.clamp(-20, 2)  # so that the spread can neither vanish nor explode
+    noise = torch.zeros_like(mean) if deterministic else torch.randn_like(mean)
     u = mean + log_std.exp() * noise
-    log_gaussian = -0.5 * (noise.square() + math.log(2 * math.pi)) - log_std
+    log_gaussian = -0.5 * (noise.square() + log(2 * pi)) - log_std
     # log(1 - tanh(u)²), in a form that stays finite where tanh(u) rounds to ±1
-    log_slope = 2 * (math.log(2) - u - nn.functional.softplus(-2 * u))
+    log_slope = 2 * (log(2) - u - softplus(-2 * u))
     return u.tanh(), (log_gaussian - log_slope).sum(-1)
-
-
-def pink_noise(octaves: Tensor, starts: Tensor) -> Tensor:  # [K, N, A], [N, 1] -> [N, A]
-    """Standard normal, but correlated over every span of time up to 2 ** K steps.
-
-    It sums K draws, which it renews in place: the kth about once in 2 ** k steps, and all of them
-    where an episode starts.
-    """
-    chances = 0.5 ** torch.arange(len(octaves), device=octaves.device)
-    renewed = starts | (torch.rand_like(octaves) < chances[:, None, None])
-    octaves.copy_(torch.where(renewed, torch.randn_like(octaves), octaves))
-    return octaves.sum(0) / math.sqrt(len(octaves))
 
 
 def soft_target(
     rewards: Tensor,  # [B]
-    discounts: Tensor,  # [B], 0 at a terminal state, and otherwise γ
-    next_qs: Tensor,  # [B, 2], from the target critics or CrossQ's own, at a fresh action
+    discounts: Tensor,  # [B], 0 at a terminal state, and otherwise γ: at a time limit too
+    next_qs: Tensor,  # [B, 2], from the target critics, at a fresh action
     next_log_probs: Tensor,  # [B], of that action
-    alpha: Tensor | float,
+    alpha: Tensor,
 ) -> Tensor:  # [B]
     return rewards + discounts * (next_qs.amin(-1) - alpha * next_log_probs)
 
@@ -210,7 +188,7 @@ def critic_loss(qs: Tensor, targets: Tensor) -> Tensor:  # [B, 2], [B] -> []
     return 0.5 * (qs - targets[:, None]).square().sum(-1).mean()
 
 
-def policy_loss(qs: Tensor, log_probs: Tensor, alpha: Tensor | float) -> Tensor:  # [B, 2], [B]
+def policy_loss(qs: Tensor, log_probs: Tensor, alpha: Tensor) -> Tensor:  # [B, 2], [B]
     """J_π, by the lower critic, which offsets the bias of maximising a noisy estimate."""
     return (alpha * log_probs - qs.amin(-1)).mean()
 
@@ -220,221 +198,24 @@ def temperature_loss(log_alpha: Tensor, entropy: Tensor, target_entropy: float) 
     return log_alpha.exp() * (entropy - target_entropy)
 
 
-# ---- Scales --------------------------------------------------------------------------------------
-
-CLIP = 10.0  # in spreads: the furthest that one observation or reward can stand out
-
-
-def recurring(values: np.ndarray, copies: int = 1) -> np.ndarray:  # [B] -> [B]
-    """A size counts once it has recurred: the highest and lowest values become the next ones in."""
-    copies = min(copies, (len(values) - 1) // 2)  # how many of the values one event can reach
-    ordered = np.sort(values)
-    return values.clip(ordered[copies], ordered[-1 - copies])
-
-
-def usual(readings: np.ndarray) -> np.ndarray:  # [B] -> [B]
-    """Also pulls in what is far from the other readings, such as a code for "nothing in range"."""
-    readings = recurring(readings)
-    distinct = np.unique(readings).astype(float)  # so that a code is one value, however common
-    if len(distinct) < 3:
-        return readings.astype(float)
-    middle = np.median(distinct)
-    distances = np.abs(distinct - middle)
-    reach = 3 * np.quantile(distances, 0.95, method="lower")  # lower: never the farthest one's
-    return readings.clip(middle - reach, middle + reach)
-
-
-def rows_at_once(size: int) -> int:
-    """How many observations of this size to hold as floats at one time."""
-    return min(1_000, max(16, 2_000_000 // size))
-
-
-def sample_of(rows: np.ndarray, size: int) -> np.ndarray:
-    """Enough to measure observations by. None is drawn twice, or it would seem to have recurred."""
-    return rows[random.sample(range(len(rows)), min(len(rows), rows_at_once(size)))]
-
-
-class Scale(nn.Module):
-    """A mean and a spread that follow recent experience, and settle as a run goes on."""
-
-    def __init__(self, shape: Sequence[int], std: float) -> None:
-        super().__init__()
-        self.count = nn.Buffer(torch.zeros(()))  # of measurements
-        self.mean = nn.Buffer(torch.zeros(shape))
-        self.std = nn.Buffer(torch.full(shape, std))
-
-    def next_share(self) -> float:
-        """The weight of a new measurement. The earlier half of them ends up with 1/16 in all."""
-        return 4 / (4 + self.count.item())
-
-    def blend(self, mean: np.ndarray, variance: np.ndarray) -> None:
-        share = self.next_share()
-        old_mean = self.mean.numpy(force=True).astype(float)
-        old_variance = self.std.numpy(force=True).astype(float) ** 2
-        shift = mean - old_mean
-        variance = share * variance + (1 - share) * (old_variance + share * shift**2)
-        mean = old_mean + share * shift
-        std = np.maximum(np.sqrt(variance), 1e-6 * np.abs(mean) + 1e-8)  # above rounding error
-        self.mean.copy_(torch.tensor(mean, dtype=torch.float32))
-        self.std.copy_(torch.tensor(std, dtype=torch.float32))
-        self.count.add_(1)
-
-
-class Normalizer(Scale):
-    """Standardises observations: each number on its own, or each channel of a picture."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        return ((x - self.mean) / self.std).clamp(-CLIP, CLIP)
-
-    def update(self, batch: Tensor) -> None:
-        readings = batch.numpy(force=True)
-        if readings.shape[1:] == self.mean.shape:
-            readings = np.apply_along_axis(usual, 0, readings)
-            self.blend(readings.mean(0), readings.var(0))
-        else:  # bytes, of which none can be far from the rest
-            pixels = (0, 2, 3)
-            mean, variance = readings.mean(pixels, float), readings.var(pixels, float)
-            self.blend(mean[:, None, None], variance[:, None, None])
-
-
-class ValueScale(Scale):
-    """The units in which values are learned: a network gives (value - mean) / unit."""
-
-    def __init__(self, output_std: float) -> None:
-        super().__init__((), output_std)
-        self.output_std = output_std  # the spread of the returns, in the network's units
-        self.limits = nn.Buffer(torch.tensor([-3e38, 3e38]))  # of a surprise
-
-    @property
-    def unit(self) -> Tensor:
-        return self.std / self.output_std
-
-    def forward(self, rewards: Tensor, discounts: Tensor) -> Tensor:  # [B], [B] -> [B]
-        """The rewards that make V = r + discount × V' hold in the network's units.
-
-        A surprise is the TD error of a value that is the mean everywhere. Unlike a shift of every
-        reward, it leaves an ending worth what it was.
-        """
-        surprises = rewards - (1 - discounts) * self.mean
-        return surprises.clamp(self.limits[0], self.limits[1]) / self.unit
-
-    def update(self, rewards: np.ndarray, discounts: np.ndarray, copies: int = 1) -> np.ndarray:
-        """Measure some steps, and give each one's worth: the return, if all steps were like it.
-
-        That is r / (1 - d). Any return Σ d₀ ⋯ dₜ₋₁ rₜ is a weighted mean of its steps' worths.
-        """
-        discounts = discounts.astype(float)
-        weights = np.maximum(1 - discounts, 1e-4)  # γ may be 1
-        worths = recurring(rewards / weights, copies)
-        rewards = weights * worths  # with no freak
-        mean = rewards.sum() / weights.sum()
-        surprises = rewards - (1 - discounts) * mean
-        # The variance of a return, if its steps were independent: Σ surprise² / Σ (1 - d²).
-        self.blend(mean, np.sum(surprises**2) / np.sum(weights * (1 + discounts)))
-        surprises = rewards - (1 - discounts) * self.mean.item()
-        margin = CLIP * self.std.item()
-        self.limits[0] = float(surprises.min()) - margin
-        self.limits[1] = float(surprises.max()) + margin
-        return worths
-
-    @contextmanager
-    def keeping_values(self, output_layers: Sequence[Any]) -> Iterator[None]:
-        """Pop-Art (van Hasselt et al. 2016): as the units change, learned values stay the same."""
-        old_mean, old_unit, measured = self.mean.clone(), self.unit, self.count.item() > 0
-        yield
-        if not measured:  # then nothing has been learned yet
-            return
-        with torch.no_grad():
-            for layer in output_layers:
-                for parameter in layer.parameters():
-                    parameter *= old_unit / self.unit
-                layer.bias += (old_mean - self.mean) / self.unit
-
-
 # ---- Networks ------------------------------------------------------------------------------------
 
-CONVOLUTIONS = {  # filters, kernel and stride of each layer
-    "small": [(16, 3, 1)],
-    "nature": [(32, 8, 4), (64, 4, 2), (64, 3, 1)],
-    "data-efficient": [(32, 5, 5), (64, 5, 5)],
-}
 
-
-def convolutions(shape: Sequence[int], args: Args) -> nn.Sequential:
-    channels, *sides = shape
-    name = args.convolutions.replace("auto", "nature" if min(sides) >= 36 else "small")
-    layers: list[nn.Module] = []
-    for filters, kernel, stride in CONVOLUTIONS[name]:
-        # Enough padding that the last stride reaches the last pixel.
-        padding: Any = [math.ceil((kernel - n) % stride / 2) * args.pad_images for n in sides]
-        layers += [nn.Conv2d(channels, filters, kernel, stride, padding), nn.ReLU()]
-        sides = [(n + 2 * p - kernel) // stride + 1 for n, p in zip(sides, padding, strict=True)]
-        channels = filters
-        if min(sides) < 1:
-            raise RunError(f"The image is too small for --convolutions {name}.")
-    return nn.Sequential(*layers, nn.Flatten())
-
-
-class Encoder(nn.Module):
-    """A flat observation to features: each image through convolutions, beside all the rest."""
-
-    def __init__(self, layout: "Layout", args: Args) -> None:
-        super().__init__()
-        self.layout, images = layout, layout.shapes[: len(layout.images)]
-        self.normalizers: Any = nn.ModuleList()
-        if args.norm_obs:
-            for i, shape in enumerate(layout.shapes):
-                if layout.of_bytes[i]:  # and not a table, which may hold prices beside volumes
-                    self.normalizers.append(Normalizer((shape[0], 1, 1), layout.brightest[i]))
-                else:
-                    self.normalizers.append(Normalizer(shape, layout.brightest[i]))
-        self.towers = nn.ModuleList(convolutions(shape, args) for shape in images)
-        self.size = self.eval()(layout.blank).shape[1]
-
-    def forward(self, observations: Tensor) -> Tensor:  # [B, size]
-        parts = self.layout.split(observations)  # any images, and then any vector
-        for i, normalizer in enumerate(self.normalizers):
-            parts[i] = normalizer(parts[i])
-        for i in range(len(self.layout.images)):
-            image = parts[i] if self.normalizers else parts[i] / self.layout.brightest[i]
-            parts[i] = self.towers[i](image)
-        return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
-
-    def observe(self, observations: Tensor) -> Tensor:
-        """Measure a sample, and give the share of its numbers that are then clipped."""
-        clipped = []
-        for normalizer, part in zip(self.normalizers, self.layout.split(observations), strict=True):
-            normalizer.update(part)
-            clipped.append(normalizer(part).abs().flatten() == CLIP)
-        return torch.cat(clipped).float().mean()
-
-
-def mlp(sizes: Sequence[int], batch_norm: bool = False) -> nn.Sequential:
-    layers: list[nn.Module] = []
+def mlp(sizes: Sequence, batch_norm: bool = False) -> nn.Sequential:
+    layers: list = []
     for inputs, outputs in pairwise(sizes[:-1]):
         layers += [nn.Linear(inputs, outputs), nn.ReLU()]
         if batch_norm:  # with a smaller ε, a unit that seldom fires is magnified 300-fold
             layers.append(nn.BatchNorm1d(outputs, eps=1e-3, momentum=0.01))
-    return nn.Sequential(*layers, nn.Linear(sizes[-2], sizes[-1]))
-
-
-class Actor(nn.Module):
-    """The Gaussian that tanh squashes into an action."""
-
-    def __init__(self, encoder: Encoder, hidden: Sequence[int], action_size: int) -> None:
-        super().__init__()
-        self.encoder, self.layers = encoder, mlp((encoder.size, *hidden, 2 * action_size))
-
-    def forward(self, observations: Tensor) -> tuple[Tensor, Tensor]:  # [B, A], [B, A]
-        mean, log_std = self.layers(self.encoder(observations)).chunk(2, dim=-1)
-        return mean, log_std.clamp(-20, 2)
+    return nn.Sequential(*layers, nn.Linear(*sizes[-2:]))
 
 
 class TwinCritics(nn.Module):
-    def __init__(self, encoder: Encoder, hidden: Sequence[int], action_size: int, norm: bool):
+    def __init__(self, args: Args, task: "Task") -> None:
         super().__init__()
-        self.encoder, sizes = encoder, (encoder.size + action_size, *hidden, 1)
-        self.twins = nn.ModuleList([mlp(sizes, batch_norm=norm) for _ in range(2)])
+        self.encoder = Encoder(args, task)
+        sizes = (self.encoder.size + task.actions.size, *args.hidden_sizes, 1)
+        self.twins: Any = nn.ModuleList(mlp(sizes, args.crossq) for _ in range(2))
 
     def forward(self, observations: Tensor, actions: Tensor) -> Tensor:  # [B, 2]
         inputs = torch.cat([self.encoder(observations), actions], dim=-1)
@@ -443,88 +224,61 @@ class TwinCritics(nn.Module):
 
 @torch.no_grad()
 def polyak_update(target: nn.Module, online: nn.Module, tau: float) -> None:
-    for slow, fast in zip(target.parameters(), online.parameters(), strict=True):
+    for slow, fast in zip(target.parameters(), online.parameters()):
         slow.lerp_(fast, tau)  # τ of the way
-    for old, new in zip(target.buffers(), online.buffers(), strict=True):
+    for old, new in zip(target.buffers(), online.buffers()):
         old.copy_(new)
 
 
 # ---- Agent ---------------------------------------------------------------------------------------
 
 
-def scale_rates(optimizer: torch.optim.Optimizer, share: float) -> None:
-    """Run each group of weights at this share of its own rate, whatever else has set that."""
-    share = max(share, 1e-9)  # from 0, there would be no way back
-    for group in optimizer.param_groups:
-        group["lr"] *= share / group.get("share", 1.0)
-        group["share"] = share
+class Agent(nn.Module):
+    """Its modules, optimisers, tensors and numbers are saved with a run."""
 
-
-class Agent:
-    """Whatever is held here that has a state_dict, or is a tensor, array or number, is saved."""
-
-    def __init__(self, args: Args, layout: "Layout", actions: "ActionMap") -> None:
-        self.args, self.device = args, pick_device(args.device)
-        self.timesteps = self.updates = 0  # `run.tick` keeps the first up to date
-        if not all(bounds.closed.all() for bounds in actions.bounds):
-            raise RunError("SAC needs finite action bounds. Set some, or use ppo_continuous.py.")
-        if args.autotune and args.alpha == 0:
-            raise RunError("A learned temperature cannot start at --alpha 0. Add --no-autotune.")
-        encoders = [Encoder(layout, args) for _ in range(2)]
-        sizes = (args.hidden_sizes, actions.size)
-        # A network is in evaluation mode, except for the pass that it learns from.
-        self.actor = Actor(encoders[0], *sizes).to(self.device).eval()
-        self.critics = TwinCritics(encoders[1], *sizes, args.crossq).to(self.device).eval()
-        self.target_critics = copy.deepcopy(self.critics).requires_grad_(False)
+    def __init__(self, args: Args, task: "Task") -> None:
+        super().__init__()
+        self.args = args
+        encoder = Encoder(args, task)  # standardises, and convolves any image
+        sizes = (encoder.size, *args.hidden_sizes, 2 * task.actions.size)
+        self.actor: Any = nn.Sequential(encoder, *mlp(sizes))  # a Gaussian's mean and log spread
+        self.critics = TwinCritics(args, task)
+        self.target_critics = deepcopy(self.critics).requires_grad_(False)
         for critics in (self.critics, self.target_critics):  # one set of statistics for all
-            critics.encoder.normalizers = self.actor.encoder.normalizers
-        self.value_scale = ValueScale(output_std=10.0).to(self.device)
-        log_alpha = torch.tensor(float(args.alpha or 1)).log()  # 0 has no log
-        self.temperature = nn.ParameterDict({"log_alpha": log_alpha}).to(self.device)
-        optimizer = partial(torch.optim.Adam, betas=(args.adam_beta1, 0.999), fused=True)
-        self.actor_optimizer = optimizer(self.actor.parameters(), args.policy_lr)
-        self.critic_optimizer = optimizer(self.critics.parameters(), args.q_lr)
-        self.temperature_optimizer = optimizer(self.temperature.parameters(), args.q_lr)
-        self.charts: dict[str, Tensor] = {}  # a detached scalar put here is charted
+            critics.encoder.normalizers = encoder.normalizers
+        self.log_alpha = nn.Parameter(torch.tensor(log(args.alpha or 1e-30)))  # so that α > 0
+        # These layers are refitted as the values' scale moves.
+        outputs = [twin[-1] for twin in (*self.critics.twins, *self.target_critics.twins)]
+        self.value_scale = ValueScale(outputs)
+        self.to(args.device).eval()  # except for the passes that a network learns from
+        adam = partial(torch.optim.Adam, betas=(args.adam_beta1, 0.999), fused=True)
+        self.actor_optimizer = adam(self.actor.parameters(), args.policy_lr)
+        self.critic_optimizer = adam(self.critics.parameters(), args.q_lr)
+        self.temperature_optimizer = adam([self.log_alpha], args.q_lr)
+        self.timesteps = self.updates = 0
+        self.charts: dict = {}  # a number put here is charted
 
-    @torch.no_grad()
-    def explore_anew(self) -> None:
-        """After --init-from, α is what it is at any start."""
-        self.temperature["log_alpha"].fill_(math.log(self.args.alpha or 1))
+    def forward(self, observations: Tensor, deterministic: bool = True) -> Tensor:
+        """Actions in [-1, 1], so that the entropy target means the same on every task."""
+        return squashed_sample(self.actor(observations), deterministic)[0]
 
     @torch.inference_mode()
-    def act(self, observations: Tensor, deterministic: bool = False) -> Tensor:
-        mean, log_std = self.actor(observations)
-        noise = torch.zeros_like(mean) if deterministic else torch.randn_like(mean)
-        return squashed_sample(mean, log_std, noise)[0]
+    def act(self, observations: ndarray, deterministic: bool = False) -> Tensor:
+        return self(torch.as_tensor(observations, device=self.args.device), deterministic)
 
     def update(self, replay: "Replay", progress: float) -> None:
         """Learn from one batch. `progress` is the share of the budget spent."""
         args = self.args
-        for optimizer in (self.actor_optimizer, self.critic_optimizer, self.temperature_optimizer):
-            scale_rates(optimizer, 1 - progress if args.anneal_lr else 1)
+        if args.anneal_lr:
+            for adam in (self.actor_optimizer, self.critic_optimizer, self.temperature_optimizer):
+                adam.param_groups[0]["lr"] = adam.defaults["lr"] * (1 - progress)
         if self.updates % 200 == 0:
-            self.measure(replay)
+            measure_scales(self, replay)
         batch = replay.sample(args.batch_size)
-        tensors = {name: torch.from_numpy(x).to(self.device) for name, x in batch.items()}
-        if args.norm_reward:
-            tensors["rewards"] = self.value_scale(tensors["rewards"], tensors["discounts"])
-        noise = torch.randn(2, *batch["actions"].shape, device=self.device)
-        self.charts.update(self.learn(**tensors, noise=noise))
+        batch["rewards"] = self.value_scale(batch["rewards"], batch["discounts"])
+        tensors = {name: torch.as_tensor(x, device=args.device) for name, x in batch.items()}
+        self.charts |= self.learn(**tensors)
         self.updates += 1
-
-    def measure(self, replay: "Replay") -> None:
-        """Bring the scales up to date with the replay."""
-        held = {name: column[: len(replay)] for name, column in replay.columns.items()}
-        if self.args.norm_obs:
-            sample = sample_of(held["observations"], held["observations"].shape[1])
-            observations = torch.from_numpy(sample).to(self.device)
-            self.charts["charts/clipped_observations"] = self.actor.encoder.observe(observations)
-        if self.args.norm_reward:
-            critics: Any = [*self.critics.twins, *self.target_critics.twins]
-            with self.value_scale.keeping_values([critic[-1] for critic in critics]):
-                self.value_scale.update(held["rewards"], held["discounts"])
-            self.charts["charts/reward_scale"] = self.value_scale.unit
 
     def learn(
         self,
@@ -533,18 +287,16 @@ class Agent:
         rewards: Tensor,
         discounts: Tensor,
         next_observations: Tensor,
-        noise: Tensor,  # [2, B, A], standard normal: for the next actions, and for the new ones
-    ) -> dict[str, Tensor]:
-        """One gradient step each for the critics, the actor and the temperature."""
-        args, log_alpha = self.args, self.temperature["log_alpha"]
+    ) -> dict:
+        """One gradient step each for the critics, the actor and α. It gives numbers to chart."""
+        args = self.args
         with torch.no_grad():
-            alpha = log_alpha.exp() if args.autotune else torch.full_like(log_alpha, args.alpha)
-            mean, log_std = self.actor(next_observations)
-            next_actions, next_log_probs = squashed_sample(mean, log_std, noise[0])
+            alpha = self.log_alpha.exp() if args.autotune else rewards.new_tensor(args.alpha)
+            next_actions, next_log_probs = squashed_sample(self.actor(next_observations))
         self.critics.train()
         if args.crossq:  # one batch, so that batch norm treats both halves alike
-            both = torch.cat([observations, next_observations]), torch.cat([actions, next_actions])
-            qs, next_qs = self.critics(*both).chunk(2)
+            both = torch.cat([observations, next_observations])
+            qs, next_qs = self.critics(both, torch.cat([actions, next_actions])).chunk(2)
         else:
             qs = self.critics(observations, actions)
             next_qs = self.target_critics(next_observations, next_actions)
@@ -556,1743 +308,1028 @@ class Agent:
         self.critic_optimizer.step()
 
         self.actor.train()
-        mean, log_std = self.actor(observations)
+        new_actions, log_probs = squashed_sample(self.actor(observations))
         self.actor.eval()
-        new_actions, log_probs = squashed_sample(mean, log_std, noise[1])
-        # The gradient goes through the critics to the action, but not to their weights.
-        constants = {name: weight.detach() for name, weight in self.critics.named_parameters()}
-        new_qs = torch.func.functional_call(self.critics, constants, (observations, new_actions))
-        actor_loss = policy_loss(new_qs, log_probs, alpha)
+        actor_loss = policy_loss(self.critics(observations, new_actions), log_probs, alpha)
         self.actor_optimizer.zero_grad()
-        actor_loss.backward()
+        actor_loss.backward(inputs=list(self.actor.parameters()))  # and not the critics' weights
         self.actor_optimizer.step()
 
         entropy = -log_probs.detach().mean()
         if args.autotune:
             target_entropy = args.entropy_per_dimension * actions.shape[1]
             self.temperature_optimizer.zero_grad()
-            temperature_loss(log_alpha, entropy, target_entropy).backward()
+            temperature_loss(self.log_alpha, entropy, target_entropy).backward()
             self.temperature_optimizer.step()
         if not args.crossq:
             polyak_update(self.target_critics, self.critics, args.tau)
-        q_values = self.value_scale.mean + self.value_scale.unit * qs.mean()
-        charts = dict(qf_loss=q_loss, actor_loss=actor_loss, q_values=q_values, alpha=alpha)
-        return {f"losses/{name}": x.detach() for name, x in (charts | {"entropy": entropy}).items()}
+        charts = dict(qf_loss=q_loss, actor_loss=actor_loss, alpha=alpha, entropy=entropy)
+        charts["q_values"] = self.value_scale.unscaled(qs.mean())
+        return {f"losses/{name}": x.detach() for name, x in charts.items()}
 
 
 # ---- Experience ----------------------------------------------------------------------------------
 
 
 class Step(NamedTuple):
-    """One step of N environments. Each array has a row for each of them."""
+    """One step of N environments, with a row for each. Their `info` is in `envs.infos`."""
 
-    valid: np.ndarray  # the row is a transition: not a reset, nor an outcome that is lost or late
-    first: np.ndarray  # its observation starts an episode
-    observations: np.ndarray  # flat
-    actions: np.ndarray  # as the agent gave them, unclipped, or else info["action_taken"]
-    rewards: np.ndarray
-    next_observations: np.ndarray  # at an episode's end, its true last observation
-    terminated: np.ndarray  # a terminal state, or what the settings count as one: no bootstrap
-    ended: np.ndarray  # terminated, or cut short by a time limit
-    infos: list[dict[str, Any]]
+    valid: ndarray  # the row is a transition, and not the reset that follows an ending
+    observations: ndarray  # flat
+    actions: ndarray  # in the agent's units
+    rewards: ndarray
+    next_observations: ndarray  # at an episode's end, its true last observation
+    terminated: ndarray  # the action reached a terminal state: no bootstrap
+    dones: ndarray  # terminated, or cut short by a time limit
 
 
 class Replay:
     """The latest transitions, in a ring, sampled uniformly."""
 
-    def __init__(self, args: Args, layout: "Layout", action_size: int) -> None:
-        self.capacity, self.gamma, self.added = args.buffer_size, args.gamma, 0
-        require_memory(self.capacity * (2 * layout.size * layout.dtype.itemsize + 4 * action_size))
-        self.columns = {
-            "observations": np.zeros((self.capacity, layout.size), layout.dtype),
-            "actions": np.zeros((self.capacity, action_size), np.float32),
-            "rewards": np.zeros(self.capacity, np.float32),
-            "discounts": np.zeros(self.capacity, np.float32),
-            "next_observations": np.zeros((self.capacity, layout.size), layout.dtype),
-        }
-
-    def __len__(self) -> int:
-        return min(self.added, self.capacity)
+    def __init__(self, args: Args, envs: "Environments") -> None:
+        self.gamma = args.gamma
+        self.size = int(args.buffer_size)
+        self.added = 0
+        self.columns = dict(
+            observations=np.zeros((self.size, envs.size), envs.dtype),
+            actions=np.zeros((self.size, envs.actions.size), np.float32),
+            rewards=np.zeros(self.size, np.float32),
+            discounts=np.zeros(self.size, np.float32),
+            next_observations=np.zeros((self.size, envs.size), envs.dtype),
+        )
 
     def add(self, step: Step) -> None:
         # Only a terminal state zeroes the discount. At a time limit the future is unseen, not void.
-        discounts = self.gamma * ~step.terminated
-        batch = (step.observations, step.actions, step.rewards, discounts, step.next_observations)
-        slots = (self.added + np.arange(step.valid.sum())) % self.capacity
-        for column, values in zip(self.columns.values(), batch, strict=True):
-            column[slots] = values[step.valid]
-        self.added += len(slots)
+        values = step._asdict() | {"discounts": self.gamma * ~step.terminated}
+        for row in step.valid.nonzero()[0]:
+            for name, column in self.columns.items():
+                column[self.added % self.size] = values[name][row]
+            self.added += 1
 
-    def sample(self, batch_size: int) -> dict[str, np.ndarray]:
-        rows = torch.randint(len(self), (batch_size,)).numpy()
-        return {name: column.take(rows, axis=0) for name, column in self.columns.items()}
+    def at(self, rows: Any) -> dict:
+        return {name: column[: self.added][rows] for name, column in self.columns.items()}
 
-    def state_dict(self) -> dict[str, Any]:
-        filled = {name: torch.from_numpy(x[: len(self)]) for name, x in self.columns.items()}
-        return {"added": self.added, "columns": filled}
+    def sample(self, batch_size: int) -> dict:
+        return self.at(torch.randint(min(self.added, self.size), [batch_size]).numpy())
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def state_dict(self) -> dict:
+        return {"added": self.added} | {k: torch.from_numpy(x) for k, x in self.at(...).items()}
+
+    def load_state_dict(self, state: dict) -> None:
         self.added = state["added"]
-        for name, column in self.columns.items():
-            column[: len(self)] = state["columns"][name].numpy()
+        for name, column in self.at(...).items():
+            column[:] = state[name].numpy()
 
 
 # ---- Training ------------------------------------------------------------------------------------
 
 
-def make_env(args: Args, render: bool = False) -> Any:
+def make_env(args: Args) -> Any:
     """The task, as it is scored and as load_policy's caller sees it. Add its wrappers here."""
-    return gym_make(args, render)
+    return gym_make(args)
 
 
-def updates_due(args: Args, timesteps: int) -> int:
-    """How many updates this many timesteps have earned, however many environments took them."""
-    learning = max(0, timesteps - cast(int, args.learning_starts))
-    return math.floor(learning * args.updates_per_timestep)
-
-
-def shape_rewards(env: Any, args: Args) -> Any:
-    """Add reward wrappers here. The agent learns from them, and reported returns stay raw."""
-    return env
-
-
-def train(
-    args: Args, on_evaluation: Any = None, make_env: Any = None, make_eval_env: Any = None
-) -> dict[str, Any]:
-    """Train, save and evaluate, and give what results.json holds.
-
-    `on_evaluation(timesteps, returns)` may end the run. `make_env()` replaces --env-id, which then
-    only names the task, and `make_eval_env()` builds the environment for evaluations.
-    """
-    args = prepare(args, make_env, make_eval_env)
-    with Environments(args, make_env) as envs:
-        agent = Agent(args, envs.layout, envs.action_map)
-        replay = Replay(args, envs.layout, envs.action_map.size)
-        run = Run(args, envs, agent, replay)  # which resumes, if asked to
-        octaves = torch.zeros(8, envs.vector.num_envs, envs.action_map.size, device=agent.device)
-        with run.guarded(on_evaluation, make_eval_env):
-            while (before := envs.timesteps) < args.total_timesteps:
-                observations = envs.observe()  # after resetting wherever an episode has ended
-                if before >= cast(int, args.learning_starts):
-                    actions = agent.act(observations)
-                elif args.pink_noise:  # erf makes a normal draw uniform on [-1, 1]
-                    actions = (pink_noise(octaves, envs.starts) / math.sqrt(2)).erf()
-                else:
-                    actions = 2 * torch.rand_like(octaves[0]) - 1
-                step = envs.step(actions)  # whose `infos` has each environment's info
-                replay.add(step)
-                for _ in range(updates_due(args, before), updates_due(args, envs.timesteps)):
-                    if len(replay) > 0:
-                        agent.update(replay, progress=before / args.total_timesteps)
-                run.tick()  # charts, checkpoints and evaluations
-    return run.results
+def train(args: Args, on_evaluation: Any = None, make_env: Any = None) -> dict:
+    """Algorithm 1. `make_env()` replaces --env-id. It gives what results.json holds."""
+    if args.learning_starts is None:  # after only 2,000, HalfCheetah often runs on its back
+        args = replace(args, learning_starts=10_000 if args.total_timesteps >= 20_000 else 2_000)
+    with started(args, Replay, on_evaluation, make_env) as (envs, agent, replay, run):
+        warm_up = random_actions(envs)
+        owed = 0.0  # updates, by the timestep, so that --num-envs changes no schedule
+        while agent.timesteps < args.total_timesteps:
+            progress = agent.timesteps / args.total_timesteps
+            if agent.timesteps < args.learning_starts:
+                step = envs.step(next(warm_up))
+            else:
+                step = envs.step(agent.act(envs.observations))
+            replay.add(step)
+            for _ in step.valid.nonzero()[0]:
+                agent.timesteps += 1
+                if agent.timesteps > args.learning_starts:
+                    owed += args.updates_per_timestep
+            while owed >= 1:
+                agent.update(replay, progress)
+                owed -= 1
+            run.tick(step)  # charts, checkpoints and evaluations
+    return agent.results
 
 
 # ==================================================================================================
-# The algorithm ends here. What follows is plumbing, which a reader of the paper can skip.
+# The paper ends here. Next is what lets it take any task: scales that no one number can move far,
+# convolutions for images, and exploration.
 # ==================================================================================================
 
-# ruff: noqa: E402
-import hashlib
-import inspect
-import io
-import json
-import os
-import pickle
-import re
-import shlex
-import shutil
-import signal
-import sys
-import time
-from collections import Counter
-from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
-from dataclasses import MISSING, fields, replace
-from datetime import datetime
-from importlib import import_module
-from importlib.util import find_spec
-from numbers import Real
-from pathlib import Path
-from typing import get_args
+# The networks or the replay are built on them.
+FIXED_ON_RESUME = """preset init_from hidden_sizes crossq convolutions pad_images frame_stack
+    norm_obs norm_reward buffer_size gamma bootstrap_timelimit""".split()
 
-import filelock
-import psutil
-from gymnasium import spaces, vector
-from tensorboard.compat.proto.summary_pb2 import Summary
-from torch.utils.tensorboard import SummaryWriter
-from tqdm import tqdm
-from tyro import cli, constructors
 
-# A problem that the user can put right, which the command line shows with no traceback. It is
-# gymnasium's class, because a worker process cannot send back one that is defined in __main__.
-RunError = gym.error.Error
+def preset_for(settings: dict) -> dict:
+    if settings["autotune"]:
+        return PRESETS[settings["preset"]]
+    return PRESETS[settings["preset"]] | {"norm_reward": False}  # a fixed α is in the task's units
+
+
+# ---- Scales --------------------------------------------------------------------------------------
+
+CLIP = 10.0  # in spreads: the furthest that one observation or reward can stand out
+OUTPUT_STD = 10.0  # the spread of the returns, in the units that a network gives
+
+
+def winsorized(values: ndarray) -> ndarray:  # [B] -> [B]
+    # The highest and lowest values become the next ones in, so a size counts once it recurs.
+    ordered = np.sort(values)
+    return values.clip(ordered[1], ordered[-2]) if len(values) > 2 else values
+
+
+def without_outliers(readings: ndarray) -> ndarray:  # [B] -> [B]
+    # Also pulls in what is far from the other readings, such as a code for "nothing in range".
+    readings = winsorized(readings.astype(float))
+    distinct = np.unique(readings)  # so that a code is one value, however common
+    middle = np.median(distinct)
+    reach = 3 * np.quantile(abs(distinct - middle), 0.95, method="lower")
+    return readings.clip(middle - reach, middle + reach)
+
+
+class Scale(nn.Module):
+    """A mean and a spread that follow recent experience, and settle as a run goes on."""
+
+    def __init__(self, shape: Sequence, std: float) -> None:
+        super().__init__()
+        self.count = nn.Buffer(torch.zeros(()))  # of measurements
+        self.mean = nn.Buffer(torch.zeros(shape))
+        self.std = nn.Buffer(torch.full(shape, std))
+
+    def blend(self, mean: Any, variance: Any) -> None:
+        share = 4 / (4 + self.count)  # the earlier half of a run ends up with 1/16 in all
+        shift = self.mean.new_tensor(mean) - self.mean
+        variance = (self.std**2 + share * shift**2).lerp(shift.new_tensor(variance), share)
+        self.mean.add_(share * shift)
+        self.std.copy_(variance.sqrt().maximum(1e-6 * abs(self.mean) + 1e-8))  # above rounding
+        self.count.add_(1)
+
+
+class ValueScale(Scale):
+    """The units in which values are learned: a network gives (value - mean) / unit."""
+
+    def __init__(self, output_layers: list) -> None:
+        super().__init__((), OUTPUT_STD)
+        self.output_layers = output_layers
+        self.limits = nn.Buffer(torch.tensor([-3e38, 3e38]))  # of a TD error
+
+    @property
+    def unit(self) -> float:
+        return self.std.item() / OUTPUT_STD
+
+    def forward(self, rewards: ndarray, discounts: ndarray) -> ndarray:
+        # The rewards that make V = r + discount × V' hold in the network's units.
+        td_errors = rewards - (1 - discounts) * self.mean.item()  # if V were the mean everywhere
+        return (td_errors.clip(*self.limits.tolist()) / self.unit).astype(np.float32)
+
+    def unscaled(self, values: Tensor) -> Tensor:
+        return self.mean + self.std / OUTPUT_STD * values
+
+    @torch.no_grad()
+    def measure(self, rewards: ndarray, discounts: ndarray) -> None:
+        # Pop-Art (van Hasselt et al. 2016): as the units move, learned values stay the same.
+        old_mean = self.mean.item()
+        old_unit = self.unit
+        weights = np.maximum(1 - discounts, 1e-4, dtype=float)  # γ may be 1
+        rewards = weights * winsorized(rewards / weights)
+        mean = rewards.sum() / weights.sum()
+        td_errors = rewards - (1 - discounts) * mean
+        # The variance of a return, if its steps were independent: Σ δ² / Σ (1 - d²).
+        self.blend(mean, td_errors @ td_errors / (weights @ (1 + discounts)))
+        td_errors = rewards - (1 - discounts) * self.mean.item()
+        self.limits[0] = td_errors.min() - CLIP * self.std
+        self.limits[1] = td_errors.max() + CLIP * self.std
+        if self.count > 1:  # before that, nothing was learned
+            for layer in self.output_layers:
+                for weight in layer.parameters():
+                    weight *= old_unit / self.unit
+                layer.bias += (old_mean - self.mean) / self.unit
+
+
+class Normalizer(Scale):
+    """Standardises each number on its own, or each channel of an image of bytes."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.std.ndim == 0:  # --no-norm-obs
+            return x / self.std
+        return ((x - self.mean) / self.std).clamp(-CLIP, CLIP)
+
+    def measure(self, batch: Tensor) -> Tensor:
+        # Follow a batch's statistics, and give which of its numbers are then clipped.
+        readings = batch.numpy(force=True)
+        if readings.shape[1:] == self.mean.shape:
+            readings = np.apply_along_axis(without_outliers, 0, readings)
+        else:  # each pixel is a reading of its channel, and no byte can be far from the rest
+            readings = np.moveaxis(readings, 1, 3).reshape(-1, *self.mean.shape)
+        self.blend(readings.mean(0), readings.var(0))
+        return self(batch).abs().flatten() == CLIP
+
+
+# ---- Images --------------------------------------------------------------------------------------
+
+CONVOLUTIONS = {  # filters, kernel and stride of each layer
+    "small": [(16, 3, 1)],
+    "nature": [(32, 8, 4), (64, 4, 2), (64, 3, 1)],
+    "data-efficient": [(32, 5, 5), (64, 5, 5)],
+}
+
+
+def is_bytes(space: Any) -> bool:
+    return space.dtype in (np.uint8, bool)
+
+
+def is_image(space: Any) -> bool:
+    # A 3-D Box, or a 2-D one of bytes, with 3 pixels a side or more.
+    ranks = (2, 3) if is_bytes(space) else (3,)
+    return isinstance(space, Box) and len(space.shape) in ranks and sorted(space.shape)[-2] > 2
+
+
+def as_images(frames: Tensor, box: Any) -> Tensor:  # [B, frames, size] -> [B, frames × C, H, W]
+    first, middle, last = shape = (1, *box.shape)[-3:]
+    images = frames.unflatten(2, shape)
+    # Two equal neighbours are the height and width. Otherwise, the shorter end is the channels.
+    if first == middle or middle != last <= first:
+        images = images.movedim(4, 2)
+    return images.flatten(1, 2).contiguous(memory_format=torch.channels_last)  # faster
+
+
+def convolutions(args: Args, images: Tensor) -> nn.Sequential:
+    name = args.convolutions.replace("auto", "nature" if min(images.shape[2:]) >= 36 else "small")
+    layers = nn.Sequential()
+    for filters, kernel, stride in CONVOLUTIONS[name]:
+        _, channels, *sides = layers(images).shape
+        # Enough padding that the last stride reaches the last pixel.
+        padding: Any = [ceil((kernel - n) % stride / 2) * args.pad_images for n in sides]
+        layers.extend([nn.Conv2d(channels, filters, kernel, stride, padding), nn.ReLU()])
+    return layers.append(nn.Flatten())
+
+
+class Encoder(nn.Module):
+    """A flat observation to features: it is standardised, and any image in it is convolved."""
+
+    def __init__(self, args: Args, task: "Task") -> None:
+        super().__init__()
+        self.spaces = task.parts
+        self.widths = task.widths
+        self.rows_at_once = min(1000, 16 + 2_000_000 // task.size)  # that fit as floats
+        self.has_images = args.convolutions != "none" and any(map(is_image, task.parts))
+        self.normalizers: Any = nn.ModuleList()
+        self.towers = nn.ModuleList()
+        blank = torch.zeros(1, task.size)
+        for space, x in zip(task.parts, self.split(blank)):
+            shape = x.shape[1:]
+            brightest = 1.0
+            if x.ndim == 4 and 1 < space.high.max() < 1e30:
+                brightest = float(space.high.max())
+            if x.ndim == 4 and is_bytes(space):  # floats may be a table, of prices and volumes
+                shape = (shape[0], 1, 1)
+            self.normalizers.append(Normalizer(shape if args.norm_obs else (), brightest))
+            self.towers.append(convolutions(args, x) if x.ndim == 4 else nn.Identity())
+        self.size = self(blank).shape[1]
+
+    def split(self, observations: Tensor) -> list:
+        if not self.has_images:
+            return [observations]
+        frames = observations.unflatten(1, (-1, sum(self.widths)))
+        parts = zip(frames.split(self.widths, 2), self.spaces)
+        return [as_images(x, space) if is_image(space) else x.flatten(1) for x, space in parts]
+
+    def forward(self, observations: Tensor) -> Tensor:
+        if not self.has_images:
+            (normalizer,) = self.normalizers
+            return normalizer(observations)
+        parts = zip(self.split(observations), self.normalizers, self.towers)
+        return torch.cat([tower(normalizer(x)) for x, normalizer, tower in parts], 1)
+
+    def measure(self, sample: Tensor) -> Tensor:
+        # Follow a sample's statistics, and give the share of its numbers that are then clipped.
+        clipped = map(Normalizer.measure, self.normalizers, self.split(sample))
+        return torch.cat(list(clipped)).float().mean()
+
+
+# ---- Following the scales ------------------------------------------------------------------------
+
+
+def measure_scales(agent: Agent, replay: Replay) -> None:
+    """Bring the scales up to date with the replay."""
+    held = replay.at(...)
+    if agent.args.norm_obs:  # no row is drawn twice, or its readings would seem to have recurred
+        encoder = agent.actor[0]
+        rows = torch.randperm(len(held["rewards"]))[: encoder.rows_at_once]
+        sample = torch.from_numpy(held["observations"])[rows].to(agent.args.device)
+        agent.charts["charts/clipped_observations"] = encoder.measure(sample)
+    if agent.args.norm_reward:
+        agent.value_scale.measure(held["rewards"], held["discounts"])
+        agent.charts["charts/reward_scale"] = agent.value_scale.unit
+
+
+# ---- Exploration ---------------------------------------------------------------------------------
+
+
+def random_actions(envs: "Environments") -> Iterator:
+    """Uniform on [-1, 1]. As pink noise (Eberhard et al. 2023), they are correlated in time."""
+    octaves = 8 if envs.args.pink_noise else 1
+    draws = torch.zeros(envs.count, envs.actions.size, octaves)
+    while True:
+        renewed = torch.rand_like(draws) < 0.5 ** torch.arange(octaves)  # once in 2 ** k steps
+        renewed[envs.lengths == 0] = True  # where an episode starts
+        draws = torch.randn_like(draws).where(renewed, draws)
+        yield (draws.sum(2) / sqrt(2 * octaves)).erf()  # which makes a normal draw uniform
+
+
+def explore_anew(agent: Agent) -> None:
+    """After --init-from, α is what it is at any start."""
+    nn.init.constant_(agent.log_alpha, log(agent.args.alpha or 1e-30))
+
+
+# ==================================================================================================
+# Running it: settings, environments, evaluation, the run's folder and the command line. It is the
+# same in every script but for the section on actions, and none of it changes what is learned.
+# ==================================================================================================
+
+
+class RunError(Exception):
+    """A problem that the user can put right. The command line shows it with no traceback."""
+
+
+def require(holds: Any, message: str) -> None:
+    if not holds:
+        raise RunError(message)
+
 
 # ---- Filling and checking the settings -----------------------------------------------------------
 
-NOT_SAVED = ("run_dir", "resume", "auto_resume", "same_task", "evaluate")
-UNNAMED = "make_env"  # the env_id of a task that a function builds, if no name is given
-NAME_PREFIX = "make_env:"  # if such a task is named Foo, its env_id is "make_env:Foo"
-# The random streams that one --seed gives.
-TRAINING, TRAINING_ENVS, EVALUATION_ENVS, EVALUATION, WORKERS = range(5)
+NOT_SAVED = "run_dir resume auto_resume same_task evaluate device".split()
+# Patterns of names. A number must be finite, and 0 or more unless it is SIGNED.
+SIGNED = r"v_min|v_max|entropy"
+SHARES = r"(gamma|lambda|tau|beta1?|_e|fraction|exponent)$"
+POSITIVE = r"num_|(size|lr|rate|std|_norm|delta|steps?|epochs|stack|length|[nk]_frequency)$"
 
 
-def fill_settings(args: Args, given: dict[str, Any]) -> None:
-    """What is given wins, then the settings of a run being opened, and then the preset."""
-    defaults: dict[str, Any] = {}
-    for setting in fields(args):
-        if setting.default_factory is MISSING:
-            defaults[setting.name] = setting.default
-        else:
-            defaults[setting.name] = setting.default_factory()
-    if unknown := given.keys() - defaults.keys():
-        raise TypeError(f"Args has no setting {', '.join(unknown)}")
-    given = {name: plain_setting(name, value) for name, value in given.items()}
-    if given.get("preset") == "auto":
-        del given["preset"]
-    if given.get("auto_resume") and Path(given.get("run_dir") or "", "checkpoint.pt").exists():
-        given["resume"] = given.get("run_dir")
-    saved = saved_settings(defaults | given)
-    if "preset" in saved and "preset" in given and given["preset"] != saved["preset"]:
-        raise RunError(f"--preset cannot change: the run has {saved['preset']}.")
-    saved_id = saved.get("env_id", "")
-    saved_spellings = (saved_id, saved_id.removeprefix(NAME_PREFIX))
-    id_changed = "env_id" in given and given["env_id"] not in saved_spellings
-    if id_changed and not given.get("same_task"):  # the saved kwargs are the old environment's
-        for name in ("env_kwargs", "eval_env_id", "eval_env_kwargs"):
-            saved.pop(name, None)
-    for name in ("env_kwargs", "eval_env_kwargs"):
-        given[name] = merged((defaults | saved)[name], given.get(name, {}))
-    preset = preset_for(defaults | saved | given)
-    vars(args).update(defaults | preset | saved | given)
-
-
-def flag_of(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
-def plain_setting(name: str, value: Any) -> Any:
-    if name.endswith("env_kwargs") and not isinstance(value, dict):
-        raise RunError(f"""{flag_of(name)} must be a JSON object, such as '{{"g": 9.81}}'.""")
-    if name in ("run_dir", "resume", "evaluate", "init_from") and value:
-        return os.path.expanduser(value)
-    if isinstance(value, np.generic):  # a hyperparameter sweep may give NumPy's scalars
-        value = value.item()
-    if isinstance(value, float) and value.is_integer():
-        if Args.__annotations__.get(name) in (Count, Whole, Whole | None):
-            return int(value)
-    return value
+def plain(value: Any) -> Any:  # as a checkpoint can hold it
+    if isinstance(value, np.generic):
+        return value.item()
+    return str(value) if isinstance(value, Path) else value
 
 
 def merged(old: Any, new: Any) -> Any:
-    """`new`, with whichever keys of `old` it does not name, at every depth."""
+    # `new`, with whichever keys of `old` it does not name, at every depth.
     if isinstance(old, dict) and isinstance(new, dict):
-        return old | {key: merged(old.get(key), value) for key, value in new.items()}
+        return old | {key: merged(old.get(key), new[key]) for key in new}
     return new
 
 
-def saved_settings(settings: dict[str, Any]) -> dict[str, Any]:
-    """The saved settings of the run that --evaluate, --resume or --init-from names."""
-    if settings["evaluate"]:  # scoring ignores the device and the workers that trained it
-        saved = load_file(settings["evaluate"], "policy.pt")["args"]
-        episodes = saved["eval_episodes"] or 10
-        saved |= evaluation_task(saved) | dict(eval_episodes=episodes, capture_video=False)
-        return saved | dict(device="auto", num_envs=1, async_envs=False)
-    if settings["resume"]:
-        return load_file(settings["resume"], "checkpoint.pt")["args"]
-    if settings["init_from"]:
-        saved = load_file(settings["init_from"], "policy.pt")["args"]
-        saved.pop("learning_starts", None)  # a new run picks its own warm-up, if it has one
-        known = {name: value for name, value in saved.items() if name in settings}
-        return known | {"device": "auto"}
-    return {}
+def settings_for(kind: Any, given: dict) -> dict:
+    # What is given wins, then the settings of a run being opened, and then the preset.
+    if given.get("auto_resume") and Path(given["run_dir"], "checkpoint.pt").expanduser().exists():
+        given["resume"] = given["run_dir"]
+    if folder := given.get("resume") or given.get("evaluate") or given.get("init_from"):
+        saved = load(folder)["args"]
+        if given.get("env_id") not in (None, saved["env_id"]) and not given.get("same_task"):
+            saved["env_kwargs"] = {}  # they were another task's
+        given = merged(saved, given)
+    return preset_for(vars(Args) | vars(kind) | given) | given
 
 
-def evaluation_task(settings: dict[str, Any]) -> dict[str, Any]:
-    """The settings that make the task of the evaluations the only task."""
-    return {
-        "env_id": settings.get("eval_env_id") or settings["env_id"],
-        "env_kwargs": merged(settings["env_kwargs"], settings.get("eval_env_kwargs", {})),
-        "eval_env_id": None,
-        "eval_env_kwargs": {},
-    }
+def settings_of(args: Args) -> dict:
+    return {name: state_of(name, x) for name, x in vars(args).items() if name not in NOT_SAVED}
 
 
-def settings_of(args: Args) -> dict[str, Any]:
-    return {name: value for name, value in vars(args).items() if name not in NOT_SAVED}
+def checked(args: Args, make: Any) -> Args:
+    for name, value in settings_of(args).items():
+        if type(value) in (int, float) and not re.match(SIGNED, name):
+            highest = 1 if re.search(SHARES, name) else 1e30
+            lowest = 1e-30 if re.search(POSITIVE, name) else 0
+            require(lowest <= value <= highest, f"{name} is {value}, which is out of range.")
+    folders = {args.run_dir, args.resume, args.evaluate} - {None}
+    require(len(folders) < 2, "Give one of --run-dir, --resume and --evaluate. To branch, copy.")
+    env_id = args.env_id
+    if make:  # then the id is only a name
+        env_id = "make_env:" + env_id.removeprefix("make_env:")
+    device = args.device.replace("auto", "cuda" if torch.cuda.is_available() else "cpu")
+    return replace(args, env_id=env_id, device=device)
 
 
-def prepare(args: Args, make_env: Callable | None, make_eval_env: Callable | None = None) -> Args:
-    """Check the settings, and seed this process."""
-    for setting in fields(args):
-        check_setting(setting.name, setting.type, getattr(args, setting.name))
-    if args.auto_resume and not args.run_dir:
-        raise RunError("--auto-resume needs --run-dir.")
-    if args.resume and args.evaluate:
-        raise RunError("Give --resume or --evaluate, not both.")
-    if args.eval_episodes == 0 and (args.capture_video or args.eval_frequency or args.evaluate):
-        raise RunError("An evaluation needs --eval-episodes of 1 or more.")
-    if args.eval_env_kwargs and (make_eval_env or (make_env and not args.eval_env_id)):
-        cause = "--eval-env-kwargs cannot reach an environment that your function builds."
-        raise RunError(f"{cause} Set them inside make_eval_env=.")
-    remedy = "To give the environment any other object, call train(args, make_env=...)."
-    require_loadable(settings_of(args), "Settings", remedy)
-    torch.set_num_threads(args.threads)
-    seed_process(args.seed, TRAINING)
-    env_id = task_id(args.env_id, Args.env_id, make_env, "make_env")
-    eval_env_id = task_id(args.eval_env_id, None, make_eval_env, "make_eval_env")
-    # `replace` also reruns fill_settings, so --auto-resume looks for a checkpoint again, in case
-    # one was written after `args` was made.
-    args = replace(args, env_id=env_id, eval_env_id=eval_env_id)
-    if args.resume and not args.same_task:
-        require_same_task(args, load_file(args.resume, "checkpoint.pt")["args"])
-    return args
+def seed_process(*stream: int) -> int:
+    # It gives a seed below 2³⁰. With seed + i, neighbouring runs would share environments.
+    seed = random.Random(str(stream)).getrandbits(30)
+    for seeder in (torch.manual_seed, np.random.seed, random.seed):
+        seeder(seed)
+    return seed
 
 
-def task_id(given: str | None, default: str | None, function: Any, parameter: str) -> Any:
-    """The id that a run records. If a function builds the task, a given id is only its name."""
-    if given and (given == UNNAMED or given.startswith(NAME_PREFIX)):  # from a saved run
-        if not function:
-            raise RunError(f"This run's task came from {parameter}=. Give that again, or an id.")
-        return given
-    if not function:
-        return given
-    if given == default:  # so the user gave no name
-        return UNNAMED
-    return f"{NAME_PREFIX}{given}"
+# ---- Environments --------------------------------------------------------------------------------
+
+ACTION_TAKEN = "onefile_rl/action_taken"  # in `info`, if the action was not the agent's
+OTHER_AUTORESET = "Autoreset must be next-step. Wrap the task in onefile_rl.wrappers.NextStep."
+SIGNALS: list = []  # the one that has asked the run to stop, if any
 
 
-def require_same_task(args: Args, saved: dict[str, Any]) -> None:
-    names = ("env_id", "env_kwargs", "eval_env_id", "eval_env_kwargs")
-    if changed := [name for name in names if name in saved and getattr(args, name) != saved[name]]:
-        task = f"This run's {flag_of(changed[0])} is {saved[changed[0]]}."
-        remedy = "For a new task, use --init-from. For a moved port or path, add --same-task."
-        raise RunError(f"{task}\n{remedy}")
+class Stop(Exception):
+    """A signal, or on_evaluation, has ended the run."""
 
 
-def check_setting(name: str, kind: Any, value: Any) -> None:
-    """Apply the rules annotated on a type, such as Count's. A rule is (its wording, its test)."""
-    for inner in get_args(kind):
-        if not isinstance(inner, tuple):  # an inner type, such as Positive in `Positive | None`
-            check_setting(name, inner, value)
-        elif value is not None:
-            rule, holds = inner
-            if np.size(value) == 0 or not all(map(holds, np.ravel(value))):
-                raise RunError(f"{flag_of(name)} must be {rule}, not {value}.")
-
-
-def require_loadable(content: Any, name: str, remedy: str) -> None:
-    """Find out at the start whether this will come back from a checkpoint."""
-    try:
-        file = io.BytesIO()
-        torch.save(content, file)
-        torch.load(io.BytesIO(file.getvalue()), weights_only=True)
-    except (pickle.PickleError, AttributeError, TypeError) as error:
-        rule = f"{name} may hold only numbers, text, lists, tuples and dicts."
-        raise RunError(f"{rule} {remedy}") from error
-
-
-def derive_seeds(count: int, *stream: int) -> list[int]:
-    """Unrelated seeds. With seed + i, neighbouring runs would share environments."""
-    return np.random.SeedSequence(stream).generate_state(count).tolist()
-
-
-def seed_process(*stream: int) -> None:
-    (seed,) = derive_seeds(1, *stream)
-    torch.manual_seed(seed)
-    random.seed(seed)
-    np.random.seed(seed)
-
-
-def pick_device(name: str) -> torch.device:
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    if name.startswith("cuda") and not torch.cuda.is_available():
-        raise RunError(f"--device {name} is not available here. Try --device cpu.")
-    return torch.device(name)
-
-
-def require_memory(needed: int) -> None:
-    """Memory is allocated lazily, so a replay that is too large would fail only hours later."""
-    limits = [psutil.virtual_memory().total]
-    with suppress(OSError):  # on Linux, a container or a Slurm job has a limit of its own
-        group = Path("/proc/self/cgroup").read_text().splitlines()[-1].partition("::")[2]
-        folder = Path(f"/sys/fs/cgroup{group}")
-        for parent in (folder, *folder.parents):
-            with suppress(OSError, ValueError):  # there is no such file, or it says "max"
-                limits.append(int((parent / "memory.max").read_text()))
-    if needed > min(limits):
-        raise RunError(f"The replay needs {needed / 1e9:,.1f} GB of memory. Lower --buffer-size.")
-
-
-# ---- Units: between the environment's spaces and the agent's arrays ------------------------------
-
-
-def leaves(space: Any, value: Any) -> list[Any]:
-    """List the innermost parts of a nested value. `leaves(space, space)` lists a space's own."""
-    if not isinstance(space, (spaces.Dict, spaces.Tuple)):
+def leaves(space: Any, value: Any) -> list:
+    # The innermost parts of a nested value. `leaves(space, space)` gives a space's own.
+    if not isinstance(space, Dict | Tuple):
         return [value]
-    keys: Any = space.keys() if isinstance(space, spaces.Dict) else range(len(space))
+    keys: Any = space if isinstance(space, Dict) else range(len(space))
     return [leaf for key in keys for leaf in leaves(space[key], value[key])]
 
 
-def all_finite(array: np.ndarray) -> bool:
-    return np.count_nonzero(np.isfinite(array)) == array.size  # twice as fast as .all()
+def batched(space: Any, rows: list) -> Any:  # a wrong shape or kind of number is an error here
+    return concatenate(space, rows, create_empty_array(space, len(rows)))  # type: ignore
 
 
-def flattened(space: Any, value: Any) -> Any:
-    """gymnasium's flatten, but a wrong shape or a lossy cast is an error.
+class Task:
+    """Between an environment's spaces and the agent's flat arrays."""
 
-    A value may lie outside a Box's bounds, as many do.
-    """
-    if space.shape is None:  # Text or OneOf
-        return spaces.flatten(space, value)
-    given = np.asarray(value)
-    array = given.reshape(space.shape)
-    if given.ndim > 1 and array.ndim > 1:  # a transposed array would reshape without an error
-        if given.squeeze().shape != array.squeeze().shape:
-            raise ValueError(f"it has the shape {given.shape}")
-    if space.dtype.kind == "f":
-        array = array.astype(np.float32, copy=False)
-        if not all_finite(array):
-            raise RunError("Non-finite observation.")
-    elif array.dtype != space.dtype:
-        # Round down the fractions that resizing leaves. A frame from 0 to 1 is refused below.
-        if space.dtype == np.uint8 and array.ndim > 1 and array.max() > 1:
-            array = np.floor(array)
-        changed = array[array != array.astype(space.dtype)]
-        if len(changed):
-            raise ValueError(f"{changed[0]} cannot be held in {space.dtype}")
-        array = array.astype(space.dtype)
-    if isinstance(space, spaces.Box):
-        return array.ravel()
-    if not space.contains(array):
-        raise ValueError(f"{array} is out of range")
-    return spaces.flatten(space, array)
-
-
-def image_form(space: gym.Space) -> tuple[tuple[int, ...], int] | None:
-    """An image is a 3-D Box, or a 2-D one of bytes. Gives its shape and its axis of channels."""
-    if not isinstance(space, spaces.Box):
-        return None
-    shape = space.shape
-    if len(shape) == 2 and space.dtype in (np.uint8, bool):
-        shape = (1, *shape)
-    # The shortest axis may be the channels. For a convolution, the other two need 3 pixels each.
-    if len(shape) != 3 or sorted(shape)[1] < 3:
-        return None
-    first, middle, last = shape
-    # Two equal neighbours are the height and width. Otherwise, the shorter end is the channels.
-    if first == middle:
-        return shape, -1
-    if middle == last or first < last:
-        return shape, -3
-    return shape, -1
-
-
-def brightest(image: spaces.Box) -> float:
-    high = float(image.high.max())
-    return high if 1 < high < 1e30 else 1.0  # the largest float often stands for infinity
-
-
-class Layout:
-    """An observation as one flat array: its parts end to end, for each frame of --frame-stack.
-
-    The array is float32 or, to save memory, uint8 if the observation has an image of bytes. In a
-    uint8 array, each value outside such images is stored as the four bytes of a float32.
-    """
-
-    def __init__(self, space: gym.Space, args: Args) -> None:
-        self.space = space
-        self.parts = leaves(space, space)
-        self.stack = args.frame_stack
+    def __init__(self, args: Args, observation_space: Any, action_space: Any) -> None:
+        self.args = args
+        self.spaces = [observation_space, action_space]
+        self.actions = Actions(action_space)
+        self.parts = leaves(observation_space, observation_space)
         try:
-            self.sizes = [spaces.flatdim(part) for part in self.parts]
-        except (ValueError, NotImplementedError) as error:
-            remedy = "Pad it in make_env, or leave that part out with wrappers.FilterObservation."
-            raise RunError(f"{space} has no fixed size.\n{remedy}") from error
-        self.images: dict[int, Any] = {}  # the image_form of each image, by its index in `parts`
-        if args.convolutions != "none":
-            forms = enumerate(map(image_form, self.parts))
-            self.images = {i: form for i, form in forms if form}
-        if not self.images and args.convolutions not in ("auto", "none"):
-            raise RunError(f"--convolutions {args.convolutions} needs an image, not {space}.")
-        self.byte_images = [i for i in self.images if self.parts[i].dtype in (np.uint8, bool)]
-        self.dtype = np.dtype(np.uint8 if self.byte_images else np.float32)
-        self.byte_widths = [n if i in self.byte_images else 4 * n for i, n in enumerate(self.sizes)]
-        self.size = self.stack * sum(self.byte_widths) // self.dtype.itemsize
-        self.blank = torch.from_numpy(np.zeros((1, self.size), self.dtype))
-        self.shapes = [part.shape[1:] for part in self.split(self.blank)]
-        # An entry for each image, and then one for the other features, even if there are none.
-        self.of_bytes = [i in self.byte_images for i in self.images] + [False]
-        self.brightest = [brightest(self.parts[i]) for i in self.images] + [1.0]
+            self.widths = list(map(flatdim, self.parts))
+        except Exception as error:
+            raise RunError("A part has no fixed size: pad it, or use FilterObservation.") from error
+        self.size = args.frame_stack * sum(self.widths)
+        self.dtype = np.uint8 if all(map(is_bytes, self.parts)) else np.float32
 
-    def flatten(self, observation: Any) -> np.ndarray:
-        """Convert one of the environment's observations to one flat frame."""
-        try:
-            if self.parts[0] is self.space:  # a fast path for any space but a Dict or a Tuple
-                return flattened(self.space, observation).astype(self.dtype)
-            parts = list(map(flattened, self.parts, leaves(self.space, observation)))
-        except (ValueError, TypeError, LookupError) as error:
-            raise RunError(f"An observation is not in {self.space}: {error}.") from error
-        for i, part in enumerate(parts):
-            if i not in self.byte_images:
-                part = part.astype(np.float32, copy=False)
-            parts[i] = part.view(self.dtype)
-        return np.concatenate(parts)
+    def forget(self, count: int = 1) -> None:
+        self.playing = np.zeros(count, bool)  # the rows with an episode in progress
+        self.lengths = np.zeros(count, int)  # of those episodes
+        self.observations = np.zeros((count, self.size), self.dtype)
+        self.infos: dict = {}
+        self.pending: dict = {}  # by row, the actions whose outcomes are still to come
 
-    def split(self, observations: Tensor) -> list[Tensor]:
-        """Unpack flat arrays to floats: [B, C, H, W] for each image, then [B, F] for the rest."""
-        if not self.images:
-            return [observations]
-        in_bytes = observations.dtype == torch.uint8  # an exported policy has floats throughout
-        frames = observations.unflatten(1, (self.stack, -1))
-        images, rest = [], []
-        widths = self.byte_widths if in_bytes else self.sizes
-        for i, part in enumerate(frames.split(widths, 2)):
-            if in_bytes and i not in self.byte_images:  # a copy, as floats must be aligned
-                floats = part.flatten().clone().view(torch.float32)  # four bytes make one float
-                part = floats.reshape(len(part), self.stack, -1)
-            if i in self.images:
-                shape, channel_axis = self.images[i]
-                image = part.unflatten(2, shape).movedim(channel_axis, 2)  # [B, frames, C, H, W]
-                image = image.flatten(1, 2).contiguous(memory_format=torch.channels_last)  # faster
-                images.append(image.float())
-            else:
-                rest.append(part.flatten(1))
-        if rest:
-            return [*images, torch.cat(rest, 1)]
-        return images
+    def observe(self, batch: Any) -> Any:
+        # Push observations onto their rows' stacks. An episode's first one fills its stack.
+        columns = []
+        for part, values in zip(self.parts, leaves(self.spaces[0], batch)):
+            if not isinstance(part, Box):  # whose bounds may be overshot
+                require(all(map(part.contains, values)), "An observation is not in its space.")
+                values = np.array([flatten(part, x) for x in values])
+            columns.append(values.reshape(len(values), -1))
+        frames = np.concatenate(columns, 1, dtype=self.dtype)
+        stacks = frames.repeat(self.args.frame_stack, 0).reshape(-1, self.size)
+        if kept := self.size - frames.shape[1]:
+            stacks[self.playing, :kept] = self.observations[self.playing, -kept:]
+        missing = np.bool_(self.infos.get("discard_step"))  # the rows to which nothing has come
+        np.copyto(stacks.T, self.observations.T, where=missing)
+        require(np.isfinite(stacks).all(), "Non-finite observation.")
+        self.observations = stacks
+        return missing
 
 
-def pushed(stacks: np.ndarray, frames: np.ndarray) -> np.ndarray:
-    """Each row of `stacks` with a new frame at its end, and without its oldest."""
-    if stacks.shape == frames.shape:  # a fast path for a stack of one
-        return frames.copy()
-    return np.concatenate([stacks[:, frames.shape[1] :], frames], 1)
-
-
-WHICH_SCRIPT = """Use sac.py or ppo_continuous.py for Boxes, dqn.py or rainbow.py for a Discrete, \
-and ppo_discrete.py for discrete parts. A mix of the two kinds needs ppo_recurrent.py."""
-
-
-class Bounds:
-    """Stretches actions from ±1 to the bounds of one Box. An open end is not stretched."""
-
-    def __init__(self, box: spaces.Box) -> None:
-        self.box: Any = box
-        low, high = box.low.astype(float), box.high.astype(float)
-        self.closed = (low > -1e30) & (high < 1e30)  # the largest float often stands for infinity
-        low, high = np.where(self.closed, low, -1), np.where(self.closed, high, 1)
-        self.centre = (high + low) / 2
-        self.radius = (high - low) / 2
-
-    def stretch(self, actions: np.ndarray) -> np.ndarray:  # [N, *shape]
-        if not all_finite(actions):
-            raise RunError("Non-finite action.")
-        actions = self.centre + self.radius * actions
-        actions = np.minimum(np.maximum(actions, self.box.low), self.box.high)  # faster than clip
-        if self.box.dtype.kind != "f":
-            actions = actions.round()
-        return actions.astype(self.box.dtype)
-
-
-def nested(space: Any, parts: Iterator[Any]) -> Any:
-    """The inverse of `leaves`."""
-    if isinstance(space, spaces.Dict):
-        return {key: nested(inner, parts) for key, inner in space.items()}
-    if isinstance(space, spaces.Tuple):
-        return tuple(nested(inner, parts) for inner in space)
-    return next(parts)
-
-
-class ActionMap:
-    """Maps the agent's flat actions, ±1 at the bounds, to the environment's own."""
-
-    def __init__(self, space: Any) -> None:
-        self.space = space
-        if not all(isinstance(part, spaces.Box) for part in leaves(space, space)):
-            raise RunError(f"{ALGORITHM}.py does not take {space} actions.\n{WHICH_SCRIPT}")
-        self.size = spaces.flatdim(space)
-        self.bounds = [Bounds(box) for box in leaves(space, space)]
-
-    def to_env(self, actions: np.ndarray) -> Any:  # [N, size] -> a batch of the space
-        parts = []
-        for bounds in self.bounds:
-            width = bounds.centre.size
-            parts.append(bounds.stretch(actions[:, :width].reshape(-1, *bounds.box.shape)))
-            actions = actions[:, width:]
-        return nested(self.space, iter(parts))
-
-    def taken(self, action: Any, chosen: np.ndarray) -> np.ndarray:
-        """Convert info["action_taken"] to the agent's units. Only the PPO scripts use `chosen`."""
-        with suppress(ValueError, TypeError, LookupError, RunError):  # these end at the raise below
-            parts = []
-            for bounds, value in zip(self.bounds, leaves(self.space, action), strict=True):
-                offsets = flattened(bounds.box, value) - bounds.centre.ravel()
-                parts.append(offsets / np.maximum(bounds.radius.ravel(), 1e-30))
-            flat = np.concatenate(parts)
-            if np.abs(flat).max() <= 1.001:  # rounding may pass a bound
-                return flat.clip(-1, 1)
-        raise RunError(f'info["action_taken"] is {action}, which is not in {self.space}.')
-
-
-# ---- Building environments -----------------------------------------------------------------------
-
-
-def gym_make(args: Args, render: bool, **defaults: Any) -> Any:
-    """Build --env-id: one environment, or the task's own vector environment."""
+def gym_make(args: Args, **defaults: Any) -> Any:
+    # Build --env-id: one environment, or the task's own vector environment.
     module, _, name = args.env_id.rpartition(":")
+    require(
+        "make_env:" not in args.env_id,
+        "This run's task came from make_env=. Give that again, or an id.",
+    )
+    if module:
+        sys.path.insert(0, "")  # the working folder
+        import_module(module)
     kwargs = defaults | args.env_kwargs
-    if render:
-        kwargs["render_mode"] = "rgb_array"
-    if args.capture_video and sys.platform == "linux" and not os.environ.get("DISPLAY"):
-        os.environ.setdefault("MUJOCO_GL", "egl")  # read when MuJoCo is first imported
-    try:
-        if module:
-            sys.path.insert(0, os.getcwd())
-            import_module(module)
-        # Some tasks, such as simulators on one port, cannot run as separate copies, and need their
-        # own vector environment. They say so by registering a `vectorization_mode` argument.
-        only_native = name in gym.registry and "vectorization_mode" in gym.registry[name].kwargs
-        if args.native_envs or (only_native and args.num_envs > 1):
-            return gym.make_vec(name, args.num_envs, "vector_entry_point", **kwargs)
-        kwargs = {"disable_env_checker": True} | kwargs
-        return gym.make(name, **kwargs)
-    except (gym.error.Error, ModuleNotFoundError, TypeError) as error:
-        if isinstance(error, TypeError) and "unexpected keyword" not in str(error):
-            raise  # a fault in the environment's own code
-        message = f"Cannot make --env-id {args.env_id}: {error}"
-        if isinstance(error, gym.error.UnregisteredEnv):
-            message += "\nIf a package or a file registers it, put its name first: module:Name-v0."
-        raise RunError(message) from error
+    # Simulators on one port cannot run as separate copies, and register so.
+    if args.native_envs or "vectorization_mode" in str(gym.registry.get(name)):
+        return gym.make_vec(name, args.num_envs, "vector_entry_point", **kwargs)
+    return gym.make(name, **kwargs)
 
 
-def source_digest(env: Any) -> str:
-    """Hash the file that defines the environment's class, so that an edit to it can be seen."""
-    try:
-        source = Path(inspect.getfile(type(env.unwrapped))).read_bytes()
-    except (OSError, TypeError):  # as in a notebook
-        return "unknown"
-    return hashlib.sha256(b"\n".join(source.splitlines())).hexdigest()[:12]
+class Single(gym.Wrapper):
+    """One of the environments that gymnasium batches."""
 
-
-class Tidy(gym.Wrapper):
-    """Reads what one environment returns, before gymnasium's batching can cast it in silence.
-
-    Batching casts each key of `info` to the first environment's type: if that one gives the int 0,
-    the next one's 0.5 becomes 0. Batching leaves tuples alone, so this wrapper's `info` is
-    {"pairs": (the real info, the raw reward)}.
-    """
-
-    def __init__(self, make: Callable, args: Args, index: int, main_pid: int) -> None:
-        self.in_worker = os.getpid() != main_pid
-        if self.in_worker:  # forked workers would all draw the same numbers
-            seed_process(args.seed, WORKERS, index)
-        env = make()
-        if isinstance(env, vector.VectorEnv):
-            env.close()
-            raise RunError("This is a vector environment already, so drop --async-envs.")
-        watched = gym.wrappers.TransformReward(env, self.note_reward)  # only to record rewards
-        super().__init__(shape_rewards(watched, args))
-        self.time_limit = env.spec and env.spec.max_episode_steps
-        self.digest = source_digest(env)
-        self.task_space = self.env.observation_space
-        self.layout = Layout(self.task_space, args)
-        self.blank = np.zeros(self.layout.size // args.frame_stack, self.layout.dtype)
-        # Batching goes by the shape and the dtype, and ignores the bounds.
-        self.observation_space = spaces.Box(0, 1, self.blank.shape, self.blank.dtype.type)
-
-    def note_reward(self, reward: Any) -> Any:
-        self.raw_reward = reward  # as it was before shape_rewards
-        return reward
-
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple:
-        if self.in_worker and seed is not None:  # or a resumed run would repeat its first draws
-            seed_process(seed, WORKERS)
-        outcome = self.env.reset(seed=seed)
-        if not (isinstance(outcome, tuple | list) and isinstance(outcome[-1], dict | None)):
-            raise RunError("The environment's reset must return `observation, info`.")
-        observation, info = outcome
-        return self.layout.flatten(observation), {"pairs": (dict(info or {}), 0.0)}
+    def reset(self, *, seed: Any = None, options: Any = None) -> tuple:
+        if seed:  # or forked workers would all draw the same global numbers
+            seed_process(seed)
+        return self.env.reset(seed=seed)
 
     def step(self, action: Any) -> tuple:
-        if isinstance(action, np.integer):  # Discrete.contains is quicker on a plain int
-            action = int(action)
-        observation, reward, terminated, truncated, info = self.env.step(action)
-        info = dict(info or {})  # a copy, as the environment may reuse its own
-        if info.get("discard_step"):
-            return self.blank, 0.0, False, True, {"pairs": (info, 0.0)}
-        frame = self.layout.flatten(observation)
-        pair = (info, as_float(self.raw_reward))
-        return frame, as_float(reward), bool(terminated), bool(truncated), {"pairs": pair}
+        observation, reward, *flags, info = self.env.step(action)
+        # Batching takes a key's type from the first row: after an int 0, a 0.5 would become 0.
+        info = {key: float(x) if isinstance(x, Integral) else x for key, x in info.items()}
+        return observation, np.asarray(reward).item(), *flags, info
 
 
-def as_float(reward: Any) -> float:
-    if isinstance(reward, float):  # a fast path
-        return reward
-    return float(np.asarray(reward).item())  # it may be an array of one
+class Environments(Task):
+    """Steps a gymnasium vector environment, which spends the step after an ending on a reset.
 
+    With info["discard_step"], an outcome is lost if the episode ends, and otherwise still to come.
+    """
 
-def vectorize(make: Callable, first: gym.Env | None, args: Args) -> Any:
-    """Batch --num-envs Tidy environments. `first` is one that is already built, or None."""
-    makers = [make] * args.num_envs
-    if first is not None:
-        makers[0] = lambda: first
-    tidy: Any = [partial(Tidy, maker, args, i, os.getpid()) for i, maker in enumerate(makers)]
-    try:
+    def __init__(self, args: Args, make: Any, stack: ExitStack) -> None:
+        make = make or partial(make_env, args)
+        vector = self.first = make()
         if args.async_envs:
-            return vector.AsyncVectorEnv(tidy, autoreset_mode="Disabled")
-        envs = vector.SyncVectorEnv(tidy, copy=False, autoreset_mode="Disabled")
-    except Exception as error:
-        if args.num_envs > 1:
-            error.add_note("If only one of this environment can exist, give --num-envs 1.")
-        raise
-    if len({id(env.unwrapped) for env in envs.envs}) < args.num_envs:
-        raise RunError("make_env gave one environment twice. Build a new one at each call.")
-    return envs
+            vector.close()
+            # Shared memory would cast observations in silence, and a daemon can start no process.
+            makers = [lambda: Single(make())] * args.num_envs
+            vector = AsyncVectorEnv(makers, shared_memory=False, daemon=False)
+            for worker in vector.processes:  # if one has died, `close` leaves the others
+                stack.callback(worker.terminate)
+            stack.callback(vector.close, timeout=5)
+        elif isinstance(vector, VectorEnv):
+            stack.callback(vector.close)
+        else:
+            try:
+                singles = [vector] + [make() for _ in range(1, args.num_envs)]
+            except Exception as error:
+                error.add_note("If only one of this environment can exist, give --num-envs 1.")
+                raise
+            vector = SyncVectorEnv([partial(Single, env) for env in singles], copy=False)
+            stack.callback(vector.close)
+            distinct = {env.unwrapped for env in singles}
+            require(len(distinct) == args.num_envs, "make_env must build a new one at each call.")
+        require("NormalizeObs" not in str(self.first), "A run cannot save NormalizeObservation.")
+        require("Next" in repr(vector.metadata.get("autoreset_mode", "Next")), OTHER_AUTORESET)
+        super().__init__(args, vector.single_observation_space, vector.single_action_space)
+        self.vector = vector
+        self.count = vector.num_envs
 
-
-class Batched(vector.VectorWrapper):
-    """Unpacks a batch of Tidy environments: it gives a list of infos, and keeps the raw rewards."""
-
-    def __init__(self, envs: Any, args: Args) -> None:
-        super().__init__(envs)
-        self.time_limit = envs.get_attr("time_limit")[0]
-        self.digest = envs.get_attr("digest")[0]
-        self.layout = Layout(envs.get_attr("task_space")[0], args)
-
-    def reset(self, *, seed: Any = None, options: Any = None) -> tuple:
-        frames, infos = self.env.reset(seed=seed, options=options)
-        return frames, [pair[0] if pair else {} for pair in infos["pairs"]]  # {} where not reset
-
-    def step(self, actions: Any) -> tuple:
-        frames, rewards, terminated, truncated, infos = self.env.step(actions)
-        own_infos, self.raw_rewards = zip(*infos["pairs"], strict=True)
-        return frames, rewards, terminated, truncated, list(own_infos)
-
-
-class Native(vector.VectorWrapper):
-    """Gives a task's own vector environment the interface of Batched, with flat frames."""
-
-    def __init__(self, envs: Any, args: Args) -> None:
-        watched = gym.wrappers.vector.TransformReward(envs, self.note_rewards)
-        super().__init__(gym.wrappers.vector.DictInfoToList(shape_rewards(watched, args)))
-        self.time_limit = envs.spec and envs.spec.kwargs.get("max_episode_steps")
-        self.digest = source_digest(envs)
-        self.layout = Layout(envs.single_observation_space, args)
-        self.batch_space = envs.observation_space
-
-    def note_rewards(self, rewards: Any) -> Any:
-        self.raw_rewards = np.array(rewards)  # as they were before shape_rewards
-        return rewards
-
-    def reset(self, *, seed: Any = None, options: Any = None) -> tuple:
-        # A native environment takes a single seed. Keep it small, or it overflows in ale-py.
-        seed = None if seed[0] is None else seed[0] % 2**30
-        observations, infos = self.env.reset(seed=seed, options=options)
-        return self.flatten(observations), infos
-
-    def step(self, actions: Any) -> tuple:
-        observations, rewards, terminated, truncated, infos = self.env.step(actions)
-        return self.flatten(observations), rewards, terminated, truncated, infos
-
-    def flatten(self, observations: Any) -> np.ndarray:
-        if not isinstance(self.layout.space, spaces.Box):
-            rows = vector.utils.iterate(self.batch_space, observations)
-            return np.stack([self.layout.flatten(row) for row in rows])
-        try:
-            flat = flattened(self.batch_space, observations)
-        except ValueError as error:
-            raise RunError(f"Observations are not in {self.batch_space}: {error}.") from error
-        return flat.reshape(len(observations), -1).astype(self.layout.dtype, copy=False)
-
-
-# ---- Stepping environments -----------------------------------------------------------------------
-
-
-class Stop:
-    """Handles stop signals. During a call to an environment, which may hang, they exit at once.
-
-    Anywhere else, the stop is deferred until `check`. An exception there could leave an update half
-    made, or a library's lock held.
-    """
-
-    def __init__(self) -> None:
-        self.signal = 0
-        self.at_once = False
-
-    def catch_signals(self, stack: ExitStack) -> None:
-        stack.push(self.pass_on)
-        for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGBREAK"):
-            with suppress(AttributeError, ValueError):  # no such signal, or not the main thread
-                number = getattr(signal, name)
-                if signal.getsignal(number) != signal.SIG_IGN:  # under nohup, SIGHUP stays ignored
-                    previous = signal.signal(number, self.handle)
-                    stack.callback(signal.signal, number, previous)
-
-    def handle(self, number: int, frame: object) -> None:
-        self.signal = number
-        if self.at_once:
-            self.check()
-
-    def check(self) -> None:
-        if self.signal:
-            self.at_once = False
-            sys.exit(128 + self.signal)
-
-    def during(self, call: Callable, *arguments: Any, **keywords: Any) -> Any:
-        """Make a call that a stop signal may interrupt."""
-        try:
-            self.at_once = True
-            self.check()
-            return call(*arguments, **keywords)
-        finally:
-            self.at_once = False
-
-    def pass_on(self, kind: object, error: object, traceback: object) -> None:
-        """Pass the signal to its previous handler, which for Ctrl-C raises KeyboardInterrupt."""
-        if self.signal and kind in (None, SystemExit):  # an error, such as a failed save, must show
-            if callable(signal.getsignal(self.signal)):
-                signal.raise_signal(self.signal)
-            self.check()
-
-
-class Episode(NamedTuple):
-    score: float  # the raw return
-    length: int
-    info: dict[str, Any]  # the info of its last step
-    sums: dict[str, float] = {}  # in an evaluation, the total of each number in its infos
-
-
-class Environments(AbstractContextManager):
-    """Steps any VectorEnv, in any autoreset mode, and follows the episode in each of its rows.
-
-    An environment may steer this through its `info`:
-
-    - "discard_step", with terminated or truncated: the outcome is lost, as if a simulator crashed.
-    - "discard_step", with neither: the outcome in this row of a vector environment is not ready.
-      The row's action is sent again at each step, until its outcome arrives.
-    - "action_taken": the action that was really taken, if it was not the agent's.
-    """
-
-    def __init__(self, args: Args, make: Callable | None, render: bool = False) -> None:
-        self.args = args
-        self.make = make
-        self.device = pick_device(args.device)
-        self.stop = Stop()
-        self.timesteps = 0
-        make = make or partial(make_env, args, render)
-        built: Any = None if args.async_envs else make()
-        try:
-            if isinstance(built, vector.VectorEnv):
-                built = Native(built, args)
-            else:
-                built = Batched(vectorize(make, built, args), args)
-            self.action_map = ActionMap(built.single_action_space)
-        except Exception:
-            if built is not None:
-                built.close()  # or a simulator would keep its port
-            raise
-        self.vector = built
-        self.layout = built.layout
-        mode = vector.AutoresetMode(built.metadata.get("autoreset_mode", "NextStep"))
-        self.resets_itself = mode != vector.AutoresetMode.DISABLED
-
-    def restart(self, seeds: Iterator[int]) -> None:
-        """Drop the episodes in progress. The next ones to start take these seeds."""
-        count = self.vector.num_envs
-        self.seeds = seeds
-        self.restarting = True
-        self.observations = np.zeros((count, self.layout.size), self.layout.dtype)
-        self.idle = np.ones(count, bool)  # where no episode is in progress
-        self.scores = np.zeros(count)
-        self.lengths = np.zeros(count, int)
-        self.pending: dict[int, np.ndarray] = {}  # by row, actions whose outcomes have yet to come
-        self.finished: dict[int, Episode] = {}  # by row, the episodes that the last step ended
-
-    @property
-    def starts(self) -> Tensor:  # [N, 1], true where the observation is an episode's first
-        return torch.from_numpy(self.lengths[:, None] == 0).to(self.device)
-
-    def observe(self) -> Tensor:
-        """The observations to act on, after a reset wherever one is needed."""
-        if self.restarting or (not self.resets_itself and np.count_nonzero(self.idle)):
-            seeds = [next(self.seeds, None) if idle else None for idle in self.idle]
-            options = None if self.idle.all() else {"reset_mask": self.idle.copy()}
-            frames, infos = self.stop.during(self.vector.reset, seed=seeds, options=options)
-            self.restarting = False
-            self.start_episodes(self.idle, frames, infos)
-        return torch.from_numpy(self.observations).to(self.device)
-
-    def start_episodes(self, rows: np.ndarray, frames: np.ndarray, infos: list[dict]) -> None:
-        # A discard_step says that no episode has started there yet.
-        started = [row for row in rows.nonzero()[0].tolist() if not infos[row].get("discard_step")]
-        self.idle[started] = False
-        self.observations = self.observations.copy()  # because the last Step refers to it
-        self.observations[started] = np.tile(frames[started], self.args.frame_stack)
+    def reset(self, seed: int) -> None:
+        self.forget(self.count)
+        batch, self.infos = self.vector.reset(seed=seed)
+        self.playing |= ~self.observe(batch)
+        self.returns: Any = 0
 
     def step(self, chosen: Tensor) -> Step:
-        actions = chosen.cpu().numpy().copy()
+        if SIGNALS:  # here, no update is half made
+            raise Stop
+        actions = chosen.numpy(force=True)
         for row, action in self.pending.items():
             actions[row] = action
-        outcome = self.stop.during(self.vector.step, self.action_map.to_env(actions))
-        returned_frames, rewards, terminated, truncated, returned_infos = outcome
-        playing = ~self.idle  # in the other rows, this step was only a reset
-        ended = playing & np.logical_or(terminated, truncated)
-        ended_rows = ended.nonzero()[0].tolist()
-        frames, infos, was_reset = self.before_resets(ended_rows, returned_frames, returned_infos)
-        valid = playing
-        self.pending = {}
-        if any(infos):
-            valid = self.follow_infos(infos, playing, ended, actions)
-
-        stacks = pushed(self.observations, frames)
-        raw_rewards = self.vector.raw_rewards
-        new_timesteps = len(valid)
-        if np.count_nonzero(valid) < len(valid):  # invalid rows keep their stacks, and get 0
-            new_timesteps = int(np.count_nonzero(valid | ended))  # a discarded last step counts too
-            stacks = np.where(valid[:, None], stacks, self.observations)
-            rewards = np.where(valid, rewards, 0)
-            raw_rewards = np.where(valid, raw_rewards, 0)
-        first = self.lengths == 0
-        self.count(valid, ended_rows, raw_rewards, infos)
-        rewards = np.asarray(rewards).astype(np.float32)
-        if not all_finite(rewards):
-            raise RunError("Non-finite reward.")
-        if self.args.bootstrap_timelimit:
-            terminated = np.logical_and(ended, terminated)
-        else:
-            terminated = ended
-        step = Step(
-            valid=valid,
-            first=first,
-            observations=self.observations,
-            actions=actions,
-            rewards=rewards,
-            next_observations=stacks,
-            terminated=terminated,
-            ended=ended,
-            infos=infos,
+        batch, rewards, terminated, truncated, self.infos = self.vector.step(
+            self.actions.to_env(actions)
         )
+        require("final_obs" not in self.infos, OTHER_AUTORESET)
+        if ACTION_TAKEN in self.infos:
+            self.actions.put_logged(actions, self.infos)
+        observations = self.observations
+        missing = self.observe(batch)
+        valid = self.playing & ~missing
+        rewards = np.where(valid, rewards, 0.0)
+        require(np.isfinite(rewards).all(), "Non-finite reward.")
+        dones = np.logical_or(terminated, truncated)
+        terminated = np.array(terminated if self.args.bootstrap_timelimit else dones, bool)
+        self.returns = self.returns * self.playing + rewards  # a reset clears them
+        self.lengths = self.lengths * self.playing + valid
+        self.playing = (self.playing | ~missing) & ~dones
+        self.pending = {row: actions[row] for row in (self.playing & missing).nonzero()[0]}
+        return Step(valid, observations, actions, rewards, self.observations, terminated, dones)
 
-        self.observations = stacks
-        self.idle |= ended
-        if np.count_nonzero(was_reset):
-            self.start_episodes(was_reset, returned_frames, returned_infos)
-        self.timesteps += new_timesteps
-        return step
 
-    def before_resets(self, ended_rows: list[int], frames: np.ndarray, infos: list[dict]) -> tuple:
-        """The frames and infos from before any same-step reset, and a mask of the rows reset."""
-        was_reset = self.idle.copy()  # in next-step mode, this step was the reset of those rows
-        if not (ended_rows and "final_obs" in infos[ended_rows[0]]):
-            return frames, infos, was_reset
-        frames, infos = frames.copy(), infos.copy()
-        for row in ended_rows:
-            was_reset[row] = True
-            frames[row] = self.layout.flatten(infos[row]["final_obs"])
-            infos[row] = infos[row].get("final_info", infos[row])
-        return frames, infos, was_reset
+# ---- Evaluation ----------------------------------------------------------------------------------
 
-    def follow_infos(
-        self, infos: list[dict], playing: np.ndarray, ended: np.ndarray, actions: np.ndarray
-    ) -> np.ndarray:
-        """Mask the valid rows, record pending actions, and write action_taken into `actions`."""
-        valid = playing.copy()
-        for row in playing.nonzero()[0].tolist():
-            if infos[row].get("discard_step"):
-                valid[row] = False
-                if not ended[row]:
-                    self.pending[row] = actions[row]
-            elif infos[row].get("action_taken") is not None:
-                actions[row] = self.action_map.taken(infos[row]["action_taken"], actions[row])
-        return valid
+EVALUATION_SEED = 2**30  # for every --seed: above training's, and below ALE's limit
 
-    def count(self, valid: np.ndarray, ended_rows: list[int], raw: Any, infos: list[dict]) -> None:
-        """Add a step to each row's episode, and note those that it finishes."""
-        self.scores += raw
-        self.lengths += valid
-        self.finished = {}
-        for row in ended_rows:
-            if valid[row]:
-                self.finished[row] = Episode(self.scores[row], self.lengths[row], infos[row])
-            self.scores[row] = self.lengths[row] = 0
 
-    def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        if self.args.async_envs and error:  # a worker may be in mid-step or dead, and not answer
-            for worker in self.vector.unwrapped.processes:
-                worker.terminate()
-            self.vector.unwrapped.closed = True
-        self.vector.close()
+@contextmanager
+def fixed_randomness(device: str) -> Iterator:
+    # Draw the same numbers every time, and leave training's streams alone.
+    numpy_state = np.random.get_state()
+    python_state = random.getstate()
+    with torch.random.fork_rng([device] if "cuda" in device else []):
+        seed_process()
+        yield
+    np.random.set_state(numpy_state)
+    random.setstate(python_state)
+
+
+def play(agent: Any, envs: Environments, deterministic: bool) -> list:
+    # Each episode's return, and if it was cut. A row gives one in a round, short or long.
+    limit = getattr(envs.first.spec, "max_episode_steps", None)
+    limit = limit or max(envs.args.eval_max_steps, 2 * agent.results["longest_episode"])
+    episodes: dict = {}
+    seed = EVALUATION_SEED
+    while wanted := (envs.args.eval_episodes or 10) - len(episodes):
+        envs.reset(seed)
+        while not envs.playing.any():  # until a simulator calls in
+            envs.step(choose(agent, envs, deterministic))
+        watched = set(envs.playing.nonzero()[0][:wanted])
+        while watched:
+            step = envs.step(choose(agent, envs, deterministic))
+            for row in watched & set(np.flatnonzero(step.dones | (envs.lengths >= limit))):
+                watched.remove(row)
+                if step.valid[row]:
+                    episodes[seed + row] = float(envs.returns[row]), not step.dones[row]
+        seed += envs.count
+    return [episodes[seed] for seed in sorted(episodes)]
+
+
+def score(agent: Agent, envs: Environments) -> dict:
+    returns = {}
+    cut = {}
+    for mode in ("deterministic", "stochastic"):
+        with fixed_randomness(agent.args.device):
+            episodes = play(agent, envs, mode == "deterministic")
+        returns[mode], cut[mode] = map(list, zip(*episodes))
+        print(f"{mode} return {fmean(returns[mode]):.2f}; episodes cut:", sum(cut[mode]))
+    return dict(global_step=agent.timesteps, eval=returns, cut=cut)
+
+
+def evaluate(args: Args, make_env: Any = None) -> dict:
+    """Play the policy that is saved in `args.evaluate` both ways, and give the returns."""
+    args = checked(replace(args, num_envs=1, async_envs=False), make_env)
+    saved = load(args.evaluate)
+    with ExitStack() as stack:
+        envs = Environments(args, make_env, stack)
+        return score(saved_agent(envs, saved), envs)["eval"]
+
+
+# ---- What is saved -------------------------------------------------------------------------------
+
+FORMAT = 5  # of policy.pt and checkpoint.pt
+
+
+def write(path: Path, content: dict) -> None:
+    # Write beside `path` and then rename, so that a crash leaves the old file whole.
+    draft = path.with_suffix(".partial")
+    try:
+        torch.save(content, draft)
+        with draft.open("ab") as file:
+            fsync(file)
+        torch.load(draft, weights_only=True, mmap=True)  # find out now if it would not open
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def load(folder: Any, name: str = "policy.pt") -> dict:
+    path = Path(folder, name).expanduser()
+    try:  # a checkpoint is mapped, so that its replay is not in memory twice
+        saved = torch.load(path, "cpu", weights_only=True, mmap=name != "policy.pt")
+    except Exception as error:
+        raise RunError(f"{path} is missing or damaged.") from error
+    require(saved["algorithm"] == ALGORITHM, f"That is a run of {saved['algorithm']}.py.")
+    require(saved["format"] == FORMAT, f'In another format. Run: onefile-rl-upgrade "{folder}"')
+    return saved
+
+
+def state_of(name: str, held: Any) -> Any:
+    # What to save of a setting, or of an attribute of the agent.
+    if hasattr(held, "state_dict"):
+        return held.state_dict()
+    try:
+        if not isinstance(held, Tensor):  # in a list, it would come back as an untrained copy
+            json.dumps(plain(held))
+    except TypeError as error:
+        raise RunError(
+            f"{name} cannot be saved. Make it plain data, a tensor or a module."
+        ) from error
+    return plain(held)
+
+
+def restore(agent: Agent, name: str, state: Any) -> None:
+    held: Any = vars(agent).get(name)
+    if isinstance(held, Optimizer) and "initial_lr" not in held.param_groups[0]:
+        state["param_groups"] = held.state_dict()["param_groups"]  # with no scheduler, flags win
+    if hasattr(held, "load_state_dict"):
+        held.load_state_dict(state)
+    elif isinstance(held, Tensor):  # in place, as an optimiser may hold it
+        held.data = state.to(held.device)
+    else:
+        setattr(agent, name, state)
+
+
+def snapshot(agent: Agent, envs: Environments, leaving_out: Any) -> dict:
+    weights = agent.state_dict()
+    require(all(x.isfinite().all() for x in weights.values()), "Non-finite weights: not saved.")
+    attributes = {}
+    for name, held in vars(agent).items():
+        if name not in (*vars(nn.Module()), "args", "charts") and not isinstance(held, leaving_out):
+            attributes[name] = state_of(name, held)
+    observations = torch.tensor(envs.observations[:4])
+    return dict(
+        format=FORMAT,
+        algorithm=ALGORITHM,
+        args=settings_of(agent.args),
+        spaces=list(map(described, envs.spaces)),
+        weights=weights,
+        attributes=attributes,
+        sample=(observations, outputs_for(agent, observations)),  # checked on loading
+    )
+
+
+def outputs_for(agent: Agent, observations: Tensor) -> Tensor:
+    with fixed_randomness(agent.args.device):
+        return agent(observations.to(agent.args.device)).detach().cpu()
+
+
+def saved_agent(task: Task, saved: dict) -> Any:
+    # It is refused unless this script's networks are the ones that it was saved from.
+    old = outline(*map(built, saved["spaces"]))
+    new = outline(*task.spaces)
+    require(old == new, f"The run's spaces are {old},\nand this task's are {new}.")
+    agent = Agent(task.args, task)
+    agent.load_state_dict(saved["weights"])
+    for name, state in saved["attributes"].items():
+        restore(agent, name, deepcopy(state))  # so that nothing keeps the file mapped
+    observations, outputs = saved["sample"]
+    same = outputs.dist(outputs_for(agent, observations)) <= 0.01 * outputs.norm()
+    require(same, "The policy acts otherwise here. Use the script and flags that made it.")
+    return agent
+
+
+def outline(observation_space: Any, action_space: Any) -> str:
+    # Without the observations' bounds, which may change. Unlike ==, it has a Dict's order.
+    return re.sub(r"Box\([^(]*", "Box(", f"{observation_space} and ") + str(action_space)
+
+
+def described(space: Any) -> tuple:
+    # A space as plain data, so that a policy loads with no pickle and no environment.
+    kind = next(x.__name__ for x in type(space).__mro__ if "gymnasium." in x.__module__)
+    if kind == "Dict":
+        return kind, [(key, described(part)) for key, part in space.items()]
+    if kind in ("Tuple", "OneOf"):
+        return kind, list(map(described, space.spaces))
+    if kind == "Text":
+        return kind, dict(max_length=space.max_length, charset="".join(space.character_list))
+    names = vars(space).keys() & "low high n nvec start".split()
+    values = {name: np.array(vars(space)[name]).tolist() for name in names}
+    return kind, values if kind == "MultiBinary" else dict(values, dtype=space.dtype.name)
+
+
+def built(description: tuple) -> Any:
+    kind, values = description
+    if kind == "Dict":
+        return Dict([(key, built(part)) for key, part in values])
+    if kind in ("Tuple", "OneOf"):
+        return getattr(spaces, kind)(map(built, values))
+    if kind == "Box":
+        low, high = np.array([values["low"], values["high"]], values["dtype"])
+        return Box(low, high, low.shape, low.dtype)
+    return getattr(spaces, kind)(**values)
 
 
 # ---- A run ---------------------------------------------------------------------------------------
 
-SOURCE = Path(__file__).read_bytes() if "__file__" in globals() else b""  # this script's text
 
-
-class Enough(Exception):
-    """on_evaluation has ended the run."""
-
-
+@dataclass
 class Run:
-    """Does whatever falls due between steps: charts, checkpoints and evaluations."""
+    """A run's folder. It charts, saves and evaluates whenever those fall due."""
 
-    def __init__(self, args: Args, envs: Environments, agent: Agent, experience: Any) -> None:
-        self.args = args
-        self.envs = envs
-        self.agent = agent
-        self.experience = experience
-        name = f"{args.env_id}__{ALGORITHM}__{args.seed}__{datetime.now():%Y%m%d-%H%M%S-%f}"
-        self.dir = Path(args.run_dir or args.resume or Path("runs", re.sub(r"[^\w-]", "-", name)))
-        require_loadable(state_of(vars(agent)), "An Agent's state_dicts", "Give arrays as tensors.")
-        self.optimizer_settings = optimizer_settings(agent)  # before any schedule changes them
-        self.seconds = 0.0  # the training time before a resume
-        if args.resume:
-            self.seconds = restore(args, envs, agent, experience)
-        elif args.init_from:
-            inherit(args.init_from, envs, agent)
-        envs.timesteps = self.saved_at = agent.timesteps
-        envs.restart(iter(derive_seeds(args.num_envs, args.seed, TRAINING_ENVS, envs.timesteps)))
-        self.checked_updates = agent.updates  # the count when the losses were last checked for NaN
-        # When a save is due, by time.monotonic. The first is at once, to show that saving works.
-        self.next_save = 0.0
+    folder: Path
+    envs: Environments
+    eval_envs: Environments
+    agent: Any
+    experience: Any
+    on_evaluation: Any
+    chart: Callable
+    clock: float = field(default_factory=monotonic)
+    next_save: float = 0  # the first is at once, to show that saving works
 
-    @contextmanager
-    def guarded(self, on_evaluation: Any, make_eval_env: Any = None) -> Iterator[None]:
-        """Locks the folder, catches signals, and saves the run unless it stops in mid-update."""
-        args, envs = self.args, self.envs
-        self.on_evaluation = on_evaluation
-        if args.evaluate:
-            raise RunError("To score a saved policy, call evaluate(args), not train(args).")
-        if on_evaluation and not args.eval_episodes:
-            raise RunError("on_evaluation needs eval_episodes of 1 or more.")
-        with ExitStack() as stack, suppress(Enough):
-            envs.stop.catch_signals(stack)
-            self.eval_envs = self.open_eval_envs(make_eval_env, stack)
-            stack.enter_context(claimed(self.dir, args.resume))
-            self.results = read_json(self.dir / "results.json") if args.resume else {}
-            past = self.results.get("evaluations", [])
-            past = [scores for scores in past if scores["global_step"] <= envs.timesteps]
-            self.evaluations = {scores["global_step"]: scores for scores in past}
-            self.charts = Charts(self.dir, envs.timesteps, args, envs.vector.num_envs, stack)
-            say("Settings:", *(f"{name}={value}" for name, value in settings_of(args).items()))
-            self.started = time.perf_counter()
-            try:
-                yield
-            except RunError as error:
-                raise RunError(f"At timestep {self.agent.timesteps + 1:,}: {error}") from error
-            finally:
-                # These differ from a step until its `tick`, while an update may be half made.
-                between_steps = self.agent.timesteps == envs.timesteps
-                if between_steps and envs.timesteps > self.saved_at:
-                    self.save()
-                if self.saved_at:
-                    say(f"Saved at timestep {self.saved_at:,}, in {self.dir}")
-            if not self.agent.updates:
-                say("warning: the budget ended before the first update, so nothing was learned.")
-            # --auto-resume does not evaluate again a run that has finished and been scored.
-            already_scored = self.results.get("eval", {}).get("deterministic")
-            if args.eval_episodes and not (args.auto_resume and already_scored):
-                self.evaluate()
-
-    def open_eval_envs(self, make_eval_env: Any, stack: ExitStack) -> Environments:
-        args = self.args
-        held_out = args.eval_env_id or args.eval_env_kwargs
-        if not (held_out or args.eval_frequency or args.capture_video):
-            return self.envs  # a simulator may be slow to start, or start only once
-        make = make_eval_env if args.eval_env_id else self.envs.make
-        eval_envs = stack.enter_context(evaluation_envs(args, make))
-        eval_envs.stop = self.envs.stop
-        require_same_spaces(spaces_of(self.envs), eval_envs)
-        return eval_envs
-
-    def tick(self) -> None:
-        args, agent = self.args, self.agent
-        if agent.updates > self.checked_updates:
-            self.checked_updates = agent.updates
+    def tick(self, step: Step) -> None:
+        # Do whatever falls due, once a step has been learned from.
+        agent = self.agent
+        envs = self.envs
+        results = agent.results
+        now = agent.timesteps
+        before = results["global_step"]
+        results.update(global_step=now, updates=agent.updates, eval={}, cut={})
+        results["train_seconds"] += monotonic() - self.clock
+        ended = step.dones & step.valid
+        if lengths := envs.lengths[ended].tolist():
+            results["longest_episode"] = max(results["longest_episode"], *lengths)
+            self.chart("charts/episodic_return", fmean(envs.returns[ended]), now)
+            self.chart("charts/episodic_length", fmean(lengths), now)
+            for key, values in envs.infos.items():
+                with suppress(Exception):  # it is no number, or these episodes lack it
+                    given = envs.infos.get(f"_{key}", key[0] != "_")  # gymnasium's mask for it
+                    self.chart(f"info/{key}", fmean(values[ended & given]), now)
+        if now // 1000 > before // 1000:
+            self.chart("charts/SPS", now / results["train_seconds"], now)
             for name, value in agent.charts.items():
-                if not math.isfinite(value):
-                    raise RunError(f"Non-finite {name}. Lower the learning rate.")
-        before, now = agent.timesteps, self.envs.timesteps
-        agent.timesteps = now  # this marks the step as learned from, so that it may be saved
-        self.charts.add_step(list(self.envs.finished.values()), agent.charts, now)
-        if crossed(args.checkpoint_frequency, before, now) or time.monotonic() > self.next_save:
+                self.chart(name, value, now)
+        if self.clock > self.next_save:
             self.save()
-        if crossed(args.eval_frequency, before, now) and now < args.total_timesteps:
+        period = agent.args.eval_frequency
+        if period and now // period > before // period:
             self.evaluate()
-
-    def save(self) -> None:
-        started = time.monotonic()
-        policy = self.policy()
-        write_source(self.dir, self.saved_at)
-        write_settings(self.dir, self.args, self.envs.vector.digest)
-        rest = training_state(self.agent, self.experience) | {"optimizers": self.optimizer_settings}
-        write_file(self.dir / "checkpoint.pt", policy | rest)
-        self.publish(policy)
-        self.saved_at = self.agent.timesteps
-        # Save every 30 seconds, or less often if saving would take over 5% of the run's time.
-        self.next_save = time.monotonic() + max(30, 20 * (time.monotonic() - started))
-
-    def policy(self) -> dict[str, Any]:
-        seconds = self.seconds + time.perf_counter() - self.started
-        return policy_state(self.args, self.envs, self.agent) | {"train_seconds": seconds}
-
-    def publish(self, policy: dict[str, Any]) -> None:
-        """Write policy.pt, and the results.json that goes with it."""
-        self.results = {name: policy[name] for name in ("global_step", "updates", "train_seconds")}
-        self.results["eval"] = {"deterministic": [], "stochastic": []}
-        self.results |= self.evaluations.get(policy["global_step"], {})
-        if self.keeps_best():
-            self.results["evaluations"] = list(self.evaluations.values())
-        write_file(self.dir / "policy.pt", policy)
-        write_json(self.dir / "results.json", self.results)
-
-    def keeps_best(self) -> bool:
-        return self.args.eval_frequency > 0 or (self.dir / "best").exists()
+        self.clock = monotonic()  # saving and evaluating are not training
 
     def evaluate(self) -> None:
-        step, policy = self.agent.timesteps, self.policy()
-        started = time.perf_counter()
-        scores = self.evaluations[step] = score(self.agent, self.eval_envs, self.dir / "videos")
-        self.started += time.perf_counter() - started  # evaluating is not training
-        if self.keeps_best():
-            keep_if_best(self.dir / "best", self.envs, self.args, policy, scores)
-        self.publish(policy)
+        agent = self.agent
+        scores = score(agent, self.eval_envs)
+        agent.results |= scores
+        evaluations = agent.results["evaluations"]
+        evaluations.append(scores)
         for mode, returns in scores["eval"].items():
-            self.charts.add({f"eval/{mode}_return": np.mean(returns)}, step)
-        for mode, rate in scores.get("success_rate", {}).items():
-            self.charts.add({f"eval/{mode}_success_rate": rate}, step)
-        if self.on_evaluation and self.on_evaluation(step, copy.deepcopy(scores["eval"])):
-            raise Enough
+            self.chart(f"eval/{mode}_return", fmean(returns), agent.timesteps)
+        best = max(evaluations, key=lambda x: fmean(x["eval"]["deterministic"]))
+        if best is scores and agent.args.eval_frequency:
+            self.publish(self.folder / "best")
+        self.publish(self.folder)
+        if self.on_evaluation and self.on_evaluation(agent.timesteps, scores["eval"]):
+            raise Stop
+
+    def publish(self, folder: Path) -> None:
+        # Write the policy, with its settings and its results.
+        folder.mkdir(exist_ok=True)
+        policy = snapshot(self.agent, self.envs, leaving_out=Optimizer)
+        write(folder / "policy.pt", policy)
+        versions = dict(torch=torch.__version__, gymnasium=gym.__version__, numpy=np.__version__)
+        about = dict(policy["args"], algorithm=ALGORITHM, versions=versions)
+        for name, content in (("args.json", about), ("results.json", self.agent.results)):
+            (folder / name).write_text(json.dumps(content, indent=2))
+
+    def save(self) -> None:
+        started = monotonic()
+        rest = dict(experience=self.experience.state_dict(), random=torch.get_rng_state())
+        write(self.folder / "checkpoint.pt", snapshot(self.agent, self.envs, ()) | rest)
+        self.publish(self.folder)
+        print("Saved timestep", self.agent.timesteps, "in", self.folder, flush=True)
+        # Every 30 seconds, or less often if saving would take over a twentieth of the time.
+        self.next_save = started + max(30, 20 * (monotonic() - started))
 
 
-def crossed(period: int, before: int, after: int) -> bool:
-    return period > 0 and after // period > before // period
+def note_signal(number: int, frame: Any) -> None:
+    # The first waits for the next step. A second does not, as the environment may be blocked.
+    if SIGNALS:
+        raise KeyboardInterrupt
+    SIGNALS.append(number)
 
 
-class Charts:
-    """TensorBoard's events, their mirror in Weights & Biases, and the progress bar."""
-
-    def __init__(
-        self, folder: Path, step: int, args: Args, num_envs: int, stack: ExitStack
-    ) -> None:
-        writer = stack.enter_context(SummaryWriter(str(folder), purge_step=step + 1))
-        self.writer: Any = writer.file_writer
-        self.bar = stack.enter_context(tqdm(total=args.total_timesteps, initial=step, disable=None))
-        self.mirror = wandb_run(folder, args, stack) if args.track else None
-        self.num_envs = num_envs
-        self.episodes: list[Episode] = []  # finished, but not yet charted
-        stack.callback(self.catch_up)
-        self.step = step
-        self.last_step = step  # when the losses were last charted
-        self.last_time = time.perf_counter()
-
-    def add(self, points: dict[str, Any], step: int) -> None:
-        # One event holds all the points. add_scalar would write an event for each, which is slow.
-        values = [Summary.Value(tag=name, simple_value=float(x)) for name, x in points.items()]
-        self.writer.add_summary(Summary(value=values), step)
-        if self.mirror:
-            self.mirror.log({"global_step": step} | points)
-
-    def add_step(self, episodes: list[Episode], losses: dict[str, Tensor], step: int) -> None:
-        self.step = step
-        if self.num_envs > 8:  # with so many, charting every episode would slow the run
-            self.episodes += episodes
-        else:  # spread them over timesteps, as TensorBoard keeps only one point for a timestep
-            for timestep, episode in enumerate(episodes, step - len(episodes) + 1):
-                self.add_episodes([episode], timestep)
-        if crossed(1000, self.last_step, step):
-            speed = (step - self.last_step) / (time.perf_counter() - self.last_time)
-            self.add(losses | {"charts/SPS": speed}, step)
-            self.catch_up()
-            self.last_step = step
-            self.last_time = time.perf_counter()
-
-    def catch_up(self) -> None:
-        self.bar.update(self.step - self.bar.n)
-        if self.episodes:
-            self.add_episodes(self.episodes, self.step)
-            self.episodes = []
-
-    def add_episodes(self, episodes: list[Episode], step: int) -> None:
-        points = episode_means(episodes)
-        self.add(points, step)
-        self.bar.set_postfix_str(f"return {points['charts/episodic_return']:.1f}", refresh=False)
-        self.bar.update(self.step - self.bar.n)
-
-
-def numbers_in(info: dict[str, Any]) -> dict[str, float]:
-    numbers = {}
-    for key, value in info.items():
-        if isinstance(value, np.ndarray | np.generic) and value.ndim == 0:
-            value = value.item()
-        if isinstance(value, Real) and abs(float(value)) < 1e38:  # charts hold float32
-            numbers[str(key)] = float(value)
-    return numbers
-
-
-def episode_means(episodes: list[Episode]) -> dict[str, float]:
-    numbers: dict[str, list] = {
-        "charts/episodic_return": [episode.score for episode in episodes],
-        "charts/episodic_length": [episode.length for episode in episodes],
-    }
-    for episode in episodes:
-        for key, value in numbers_in(episode.info).items():
-            numbers.setdefault(f"info/{key}", []).append(value)
-    return {name: math.fsum(values) / len(values) for name, values in numbers.items()}
-
-
-def wandb_run(folder: Path, args: Args, stack: ExitStack) -> Any:
-    """Use the caller's W&B run if one is open. Otherwise, start or resume this folder's."""
-    wandb = import_module("wandb")
-    if wandb.run is None:
-        file = folder / "wandb-id"
-        if not file.exists():
-            file.write_text(os.urandom(16).hex())
-        options = dict(name=folder.name, resume="allow", allow_val_change=True)
-        wandb.init(id=file.read_text(), config=settings_of(args), **options)
-        stack.callback(wandb.finish)
-    return wandb.run
-
-
-def say(*words: object) -> None:
-    try:
-        print(*words, flush=True)
-    except OSError:  # the pipe is closed, as after `| head`, but the run must go on
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-
-
-# ---- A run's folder ------------------------------------------------------------------------------
-
-FORMAT = 4  # of policy.pt and checkpoint.pt
+def pass_signal_on() -> None:
+    # To the caller's own handler, once the run is saved. For Ctrl-C, that raises.
+    if SIGNALS:
+        number = SIGNALS.pop()
+        raise_signal(number)
+        sys.exit(128 + number)
 
 
 @contextmanager
-def claimed(folder: Path, resumed: str | None) -> Iterator[None]:
-    """Hold the folder's lock. A run that is resumed into another folder is copied there."""
-    try:
-        lock = filelock.FileLock(folder / ".lock", blocking=False).acquire()
-    except filelock.Timeout as error:
-        raise RunError(f"Another process is training in {folder}.") from error
-    with lock:
-        if not (resumed and folder.samefile(resumed)):
-            if (folder / "checkpoint.pt").exists() or (folder / "policy.pt").exists():
-                raise RunError(f"{folder} holds a run. Use --resume, or another --run-dir.")
-            if resumed:
-                copy_run(resumed, folder)
-        yield
-
-
-def copy_run(source: str, destination: Path) -> None:
-    def skipped(parent: str, names: list[str]) -> list[str]:
-        """The lock, the W&B id, and the destination itself if it is inside the source."""
-        return [".lock", "wandb-id", *(x for x in names if destination.samefile(Path(parent, x)))]
-
-    shutil.copytree(source, destination, ignore=skipped, dirs_exist_ok=True)
-
-
-def write_source(folder: Path, since: int) -> None:
-    """Save this script, if it is new to the folder. `since` is the timestep when it took over."""
-    if SOURCE in [file.read_bytes() for file in folder.glob("script*.py")]:
-        return
-    if since == 0:
-        write_file(folder / "script.py", SOURCE)
-    else:
-        say(f"warning: this script is not the one that made the run in {folder}.")
-        write_file(folder / f"script-{since}.py", SOURCE)
-
-
-def write_settings(folder: Path, args: Args, digest: str) -> None:
-    # There may be several, as the environment's source may be edited between resumes.
-    digests = read_json(folder / "args.json").get("env_digests", [])
-    header = {
-        "algorithm": ALGORITHM,
-        "versions": {library.__name__: library.__version__ for library in (torch, gym, np)},
-        "env_digests": sorted({*digests, digest}),
-    }
-    if args.evaluate:
-        header["evaluate"] = args.evaluate
-    write_json(folder / "args.json", header | settings_of(args))
-
-
-def keep_if_best(folder: Path, envs: Environments, args: Args, policy: dict, scores: dict) -> None:
-    best = read_json(folder / "results.json")
-    mean = np.mean(scores["eval"]["deterministic"])
-    if not best or mean > np.mean(best["eval"]["deterministic"]):
-        write_settings(folder, args, envs.vector.digest)
-        write_file(folder / "policy.pt", policy)
-        write_json(folder / "results.json", scores)
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    return json.loads(path.read_bytes()) if path.exists() else {}
-
-
-def write_json(path: Path, content: dict) -> None:
-    write_file(path, json.dumps(content, indent=2, default=repr, skipkeys=True).encode())
-
-
-def write_file(path: Path, content: bytes | dict) -> None:
-    """Write beside `path` and then rename, so that a crash leaves the old file whole."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_suffix(".partial")
-    with draft.open("wb") as file:
-        if isinstance(content, bytes):
-            file.write(content)
+def started(args: Args, kind: Any, on_evaluation: Any, make: Any) -> Iterator:
+    # Build the environments, the agent and its experience, and save them however the run ends.
+    args = checked(args, make)
+    print(args)
+    name = re.sub(r"[^\w-]", "-", f"{args.env_id}__{ALGORITHM}__{args.seed}__{time_ns()}")
+    folder = Path(args.resume or args.run_dir or f"runs/{name}").expanduser().absolute()
+    with chdir("."), ExitStack() as stack, suppress(Stop):  # a simulator may change the folder
+        stack.callback(pass_signal_on)
+        stack.enter_context(FileLock(folder / ".lock", blocking=False))
+        if args.resume:
+            saved = load(folder, "checkpoint.pt")
+            fixed = FIXED_ON_RESUME + ([] if args.same_task else ["env_id", "env_kwargs"])
+            if saved["attributes"]["timesteps"] >= args.total_timesteps:
+                fixed = saved["args"]  # or its results would pass for the new settings'
         else:
-            torch.save(content, file)
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)
-
-
-def load_file(folder: Any, name: str) -> dict[str, Any]:
-    path = Path(folder, name)
-    try:  # a checkpoint is mapped, so that its replay is not in memory twice
-        saved = torch.load(path, "cpu", weights_only=True, mmap=name == "checkpoint.pt")
-        algorithm, version = saved["algorithm"], saved["format"]
-    except Exception as error:
-        raise RunError(f"{path} is missing or damaged. Give the folder of a run.") from error
-    if algorithm != ALGORITHM:
-        raise RunError(f"{path} is from {algorithm}.py. Open it with that.")
-    if version > FORMAT:
-        raise RunError(f"{path} is in format {version}, which needs a newer {algorithm}.py.")
-    if version < (3 if name == "policy.pt" else FORMAT):  # a policy of format 3 still loads
-        command = shlex.join(["onefile-rl-upgrade", str(folder)])
-        raise RunError(f"{path} is in format {version}. To bring it up to date, run: {command}")
-    return saved
-
-
-# ---- What is saved, and how it is restored -------------------------------------------------------
-
-
-def state_of(held: Any) -> Any:
-    """What can be saved: state_dicts, tensors, arrays and numbers, in lists and dicts too.
-
-    Anything else gives None.
-    """
-    if hasattr(held, "state_dict"):
-        return held.state_dict()
-    if isinstance(held, dict):
-        return {key: state_of(item) for key, item in held.items() if type(key) in (str, int)}
-    if type(held) in (list, tuple):
-        return [state_of(item) for item in held]
-    if isinstance(held, Tensor):
-        return held.detach()
-    if isinstance(held, np.ndarray):
-        return torch.from_numpy(held.copy())
-    if isinstance(held, np.generic):
-        return held.item()
-    return held if type(held) in (bool, int, float, str) else None
-
-
-def restored(held: Any, state: Any) -> Any:
-    """Put a state from `state_of` back into `held`, and return the restored object."""
-    if hasattr(held, "load_state_dict"):
-        held.load_state_dict(state)
-    elif isinstance(held, dict):
-        for key, item in state.items():
-            held[key] = restored(held.get(key), item)
-    elif type(held) in (list, tuple) and (is_network(held) or len(held) == len(state)):
-        # zip refuses networks of another number. Any other list of another length is replaced.
-        return type(held)(restored(item, saved) for item, saved in zip(held, state, strict=True))
-    elif isinstance(held, Tensor) and held.requires_grad:  # in place, as an optimiser may hold it
-        held.data.copy_(state)
-    elif isinstance(held, Tensor):
-        return state.to(held.device)
-    elif isinstance(held, np.ndarray):
-        return state.numpy()
-    elif state is not None:
-        return state
-    return held
-
-
-def is_network(part: Any) -> bool:
-    if isinstance(part, dict):
-        part = list(part.values())
-    if isinstance(part, list | tuple):  # such as an ensemble
-        return any(isinstance(item, nn.Module) for item in part)
-    return isinstance(part, nn.Module | Tensor)
-
-
-def is_finite(state: Any) -> bool:
-    if isinstance(state, dict):
-        state = list(state.values())
-    if isinstance(state, list):
-        return all(map(is_finite, state))
-    return not isinstance(state, Tensor) or bool(state.isfinite().all())
-
-
-def policy_state(args: Args, envs: Environments, agent: Agent) -> dict[str, Any]:
-    """What policy.pt holds."""
-    parts = {name: state_of(part) for name, part in vars(agent).items() if is_network(part)}
-    for name, state in parts.items():
-        if not is_finite(state):
-            raise RunError(f"Non-finite weights in the {name}. The last checkpoint is kept.")
-    return {
-        "format": FORMAT,
-        "algorithm": ALGORITHM,
-        "args": settings_of(args),
-        "spaces": spaces_of(envs),
-        "parts": parts,
-        "global_step": agent.timesteps,
-        "updates": agent.updates,
-    }
-
-
-def training_state(agent: Agent, experience: Any) -> dict[str, Any]:
-    """What checkpoint.pt holds, in addition to the policy."""
-    others = {name: part for name, part in vars(agent).items() if not is_network(part)}
-    del others["charts"]
-    return {
-        "others": state_of(others),
-        "experience": experience.state_dict(),
-        "random": rng_states(agent.device),
-    }
-
-
-def optimizer_settings(agent: Agent) -> dict[str, str]:
-    """Each optimiser's settings as text. A resume compares them, to see if a flag changed."""
-    held = vars(agent).items()
-    return {name: repr(part) for name, part in held if isinstance(part, torch.optim.Optimizer)}
-
-
-def restore(args: Args, envs: Environments, agent: Agent, experience: Any) -> float:
-    """Carry on from a checkpoint, and give the seconds trained so far."""
-    saved = load_file(args.resume, "checkpoint.pt")
-    require_same_run(args, saved["args"], saved["global_step"])
-    require_same_spaces(saved["spaces"], envs)
-    # Copied, so that no tensor keeps the memory-mapped checkpoint open.
-    states = copy.deepcopy(saved["parts"] | saved["others"])
-    for name, settings in optimizer_settings(agent).items():
-        if name in states and saved["optimizers"].get(name) != settings:  # a new flag wins
-            states[name]["param_groups"] = getattr(agent, name).state_dict()["param_groups"]
-    load_states(agent, states)
-    experience.load_state_dict(saved["experience"])
-    if args.seed == saved["args"]["seed"]:
-        set_rng_states(saved["random"], agent.device)
-    return saved["train_seconds"]
-
-
-def inherit(folder: str, envs: Environments, agent: Agent) -> None:
-    """Start from a saved policy's networks."""
-    saved = load_file(folder, "policy.pt")
-    require_same_spaces(saved["spaces"], envs)
-    load_states(agent, saved["parts"])
-    agent.explore_anew()
-
-
-def load_states(agent: Agent, states: dict[str, Any]) -> None:
-    for name, part in vars(agent).items():
-        if name not in states:
-            if isinstance(part, nn.Module) and list(part.parameters()):
-                say(f"warning: the run has no {name}, which is untrained.")
-            continue
-        state = states[name]
+            require(not any(folder.glob("*.pt")), f"{folder} holds a run. Use --resume.")
+            saved = load(args.init_from) | {"attributes": {}} if args.init_from else {"args": {}}
+            fixed = ["preset"]
+        for name, old in saved["args"].items():
+            require(
+                name not in fixed or vars(args)[name] == old,
+                f"This run's {name} is {old}.\nFor a new task, use --init-from; for a moved port "
+                "or path, --same-task; and if it has finished, a larger --total-timesteps.",
+            )
+        seed_process(args.seed)
+        torch.set_num_threads(1)  # with more, a forked worker would hang in torch
+        envs = eval_envs = Environments(args, make, stack)
+        if args.eval_frequency or args.async_envs:
+            eval_envs = Environments(replace(args, num_envs=1, async_envs=False), make, stack)
+        torch.set_num_threads(args.threads)
+        agent: Any = saved_agent(envs, saved) if saved["args"] else Agent(args, envs)
+        experience = kind(args, envs)
+        now = agent.timesteps
+        envs.reset(seed_process(args.seed, now))
+        if args.resume:
+            experience.load_state_dict(saved["experience"])
+            torch.set_rng_state(saved["random"].clone())
+        else:
+            agent.results = dict(global_step=0, train_seconds=0, longest_episode=0, evaluations=[])
+            if args.init_from:
+                explore_anew(agent)
+        del saved  # Windows cannot replace a file that is mapped
+        source = Path(globals().get("__file__", devnull)).read_bytes()  # a notebook has none
+        if source not in map(Path.read_bytes, folder.glob("script*.py")):
+            name = f"script-{now}.py" if now else "script.py"
+            (folder / name).write_bytes(source)
+            print("This script is new to the run, and is kept as", name)
+        writer = stack.enter_context(SummaryWriter(folder, purge_step=now + 1))
+        run = Run(folder, envs, eval_envs, agent, experience, on_evaluation, writer.add_scalar)
+        for name in "SIGINT SIGTERM SIGHUP SIGUSR1 SIGUSR2".split():
+            with suppress(AttributeError, ValueError):  # Windows lacks it, or this is a thread
+                number = getattr(signal, name)
+                if getsignal(number) != SIG_IGN:  # as nohup leaves it
+                    stack.callback(signal.signal, number, signal.signal(number, note_signal))
         try:
-            if isinstance(part, nn.Module):
-                for key, own in part.state_dict().items():
-                    if "normalizers" in key:  # format 3 files may hold one value for each channel
-                        state[key] = state[key].expand_as(own)
-            setattr(agent, name, restored(part, state))
-        except (KeyError, RuntimeError, ValueError) as error:
-            cause = "Has a flag or an edit changed it?"
-            raise RunError(f"The saved {name} does not fit this script's. {cause}") from error
+            yield envs, agent, experience, run
+            if args.eval_episodes and not agent.results["eval"]:
+                run.evaluate()
+        finally:
+            try:
+                run.save()
+            except Exception:
+                SIGNALS.clear()  # or the stop would hide it
+                raise
 
 
-def require_same_run(args: Args, saved: dict[str, Any], timesteps: int) -> None:
-    for name in FIXED_ON_RESUME:
-        if name in saved and not np.array_equal(getattr(args, name), saved[name]):
-            raise RunError(f"{flag_of(name)} cannot change: the run is built on {saved[name]}.")
-    # A finished run may be a few timesteps past its budget, so the same budget is still allowed.
-    if args.total_timesteps < min(timesteps, saved["total_timesteps"]):
-        raise RunError(f"--total-timesteps counts from the start, and {timesteps:,} are done.")
+# ---- Actions, and a trained policy ---------------------------------------------------------------
 
 
-def spaces_of(envs: Environments) -> list[tuple]:
-    return [describe_space(envs.layout.space), describe_space(envs.action_map.space)]
+class Actions:
+    """Between the agent's flat actions, ±1 at the bounds, and the environment's own."""
+
+    def __init__(self, space: Any) -> None:
+        parts = leaves(space, space)
+        boxes = all(isinstance(part, Box) for part in parts)
+        require(boxes, f"For {space} actions, use dqn.py, ppo_discrete.py or ppo_recurrent.py.")
+        self.space = space
+        self.whole = [part.dtype.kind != "f" for part in parts for _ in part.low.flat]
+        self.size = len(self.whole)
+        box: Any = flatten_space(space)
+        self.bounds = np.array([box.low, box.high], float)
+        closed = abs(self.bounds).max() < 1e30  # the largest float often stands for infinity
+        require(closed, "SAC needs finite action bounds. Set some, or use ppo_continuous.py.")
+        self.centre = self.bounds.mean(0)
+        self.radius = box.high - self.centre
+
+    def stretched(self, actions: ndarray) -> ndarray:
+        require(np.isfinite(actions).all(), "Non-finite action. Lower the learning rate.")
+        actions = (self.centre + self.radius * actions).clip(*self.bounds)
+        return np.where(self.whole, actions.round(), actions)
+
+    def to_env(self, actions: ndarray) -> Any:
+        space = self.space
+        actions = self.stretched(actions)
+        if isinstance(space, Box):  # the usual case, sooner
+            return actions.astype(space.dtype).reshape(-1, *space.shape)
+        return batched(space, [unflatten(space, x) for x in actions])
+
+    def put_logged(self, actions: ndarray, infos: dict) -> None:
+        for row in np.flatnonzero(infos[f"_{ACTION_TAKEN}"]):
+            taken = flatten(self.space, infos[ACTION_TAKEN][row])
+            actions[row] = (taken - self.centre) / self.radius.clip(1e-30)
+        require(abs(actions).max() < 1.001, "A logged action is out of bounds.")
 
 
-def require_same_spaces(described: list[tuple], envs: Environments) -> None:
-    """The bounds of the observations may change, but those of the actions may not."""
-    old = [build_space(description) for description in described]
-    new = [envs.layout.space, envs.action_map.space]
-    same_structure = list(map(outline, old)) == list(map(outline, new))
-    same_actions = old[1] == new[1]
-    if not (same_structure and same_actions):
-        raise RunError(f"The run's spaces are {old},\nand this environment's are {new}.")
+def choose(agent: Agent, task: Task, deterministic: bool) -> Tensor:
+    return agent.act(task.observations, deterministic)
 
 
-def outline(space: gym.Space) -> Any:
-    """A space's structure, for comparing. Unlike ==, it depends on the order of a Dict's keys."""
-    if isinstance(space, spaces.Dict):
-        return [(key, outline(part)) for key, part in space.items()]
-    if isinstance(space, spaces.Tuple):
-        return [outline(part) for part in space]
-    if isinstance(space, spaces.Box):  # its bounds are left out
-        return space.shape, space.dtype in (np.uint8, bool)
-    return describe_space(space)
+class Policy(Task):
+    """A saved policy: the environment's own observation in, and its own action out."""
 
+    reset = Task.forget  # at the start of each episode
 
-def rng_states(device: torch.device) -> dict[str, Any]:
-    kind, key, *position = np.random.get_state()
-    states = {"cpu": torch.get_rng_state(), "python": random.getstate()}
-    states["numpy"] = (kind, np.asarray(key).tolist(), *position)
-    if device.type != "cpu":
-        states[device.type] = torch.get_device_module(device).get_rng_state(device)
-    return states
-
-
-def set_rng_states(states: dict[str, Any], device: torch.device) -> None:
-    torch.set_rng_state(states["cpu"].clone())
-    random.setstate(states["python"])
-    np.random.set_state(states["numpy"])
-    if device.type != "cpu" and device.type in states:
-        torch.get_device_module(device).set_rng_state(states[device.type].clone(), device)
-
-
-def describe_space(space: Any) -> tuple[str, Any]:
-    """A space as plain data, so that a policy loads with no pickle and no environment."""
-    # The space may be of a user's subclass, so find the gymnasium class that it derives from.
-    kind = next(x.__name__ for x in type(space).__mro__ if x.__module__.startswith("gymnasium."))
-    if kind == "Dict":
-        return kind, [(key, describe_space(part)) for key, part in space.items()]
-    if kind in ("Tuple", "OneOf"):
-        return kind, [describe_space(part) for part in space.spaces]
-    if kind == "Text":
-        return kind, {"max_length": space.max_length, "charset": "".join(space.character_list)}
-    names = [name for name in ("low", "high", "n", "nvec", "start") if hasattr(space, name)]
-    values = {name: np.asarray(getattr(space, name)).tolist() for name in names}
-    if kind != "MultiBinary":
-        values["dtype"] = space.dtype.name
-    return kind, values
-
-
-def build_space(description: tuple[str, Any]) -> gym.Space:
-    kind, values = description
-    if kind == "Dict":
-        return spaces.Dict([(key, build_space(part)) for key, part in values])
-    if kind in ("Tuple", "OneOf"):
-        return getattr(spaces, kind)([build_space(part) for part in values])
-    if kind == "Box":
-        low, high = np.array([values["low"], values["high"]], values["dtype"])
-        return spaces.Box(low, high, low.shape, values["dtype"])
-    return getattr(spaces, kind)(**values)
-
-
-# ---- Trained policies, and their evaluation ------------------------------------------------------
-
-
-class Policy:
-    """A trained policy: the environment's own observation in, its own action out."""
-
-    def __init__(self, agent: Agent, layout: Layout, action_map: ActionMap) -> None:
-        self.agent = agent
-        self.layout = layout
-        self.action_map = action_map
-        self.batch_space = vector.utils.batch_space(action_map.space, 1)
+    def __init__(self, run_dir: Any, device: str = "cpu") -> None:
+        saved = load(run_dir)
+        args = Args()
+        vars(args).update(saved["args"], device=device)  # a subclass's fields too
+        super().__init__(args, *map(built, saved["spaces"]))
+        self.agent = saved_agent(self, saved)
         self.reset()
 
-    def reset(self) -> None:
-        """An episode starts: forget all that came before."""
-        self.stack: np.ndarray | None = None
-
     def __call__(self, observation: Any, deterministic: bool = True) -> Any:
-        frame = self.layout.flatten(observation)[None]
-        if self.stack is None:
-            self.stack = np.tile(frame, self.layout.stack)
-        self.stack = pushed(self.stack, frame)
-        observations = torch.from_numpy(self.stack).to(self.agent.device)
-        actions = self.agent.act(observations, deterministic)
-        batch = self.action_map.to_env(actions.numpy(force=True))
-        (action,) = vector.utils.iterate(self.batch_space, batch)
-        return action
+        self.observe(batched(self.spaces[0], [observation]))
+        self.playing[0] = True
+        actions = choose(self.agent, self, deterministic).numpy(force=True)
+        return unflatten(self.spaces[1], self.actions.stretched(actions)[0])
 
 
-def load_policy(run_dir: str | Path, device: str = "cpu") -> Policy:
-    """The policy saved in a run folder, finished or not. It needs only policy.pt."""
-    saved = load_file(os.path.expanduser(run_dir), "policy.pt")
-    args = Args()
-    vars(args).update(saved["args"], device=device)  # this also sets an Args subclass's fields
-    observation_space, action_space = map(build_space, saved["spaces"])
-    layout, action_map = Layout(observation_space, args), ActionMap(action_space)
-    with torch.random.fork_rng(devices=[]):  # making networks draws random numbers
-        agent = Agent(args, layout, action_map)
-    load_states(agent, saved["parts"])
-    agent.timesteps = saved["global_step"]
-    return Policy(agent, layout, action_map)
-
-
-def evaluation_envs(args: Args, make: Callable | None) -> Environments:
-    """One more environment, for evaluation alone."""
-    if args.capture_video and not find_spec("imageio_ffmpeg"):
-        raise RunError("--capture-video needs the video extra: pip install imageio[ffmpeg]")
-    args = copy.copy(args)  # `replace` would merge in the kwargs of a saved run again
-    vars(args).update(evaluation_task(vars(args)), num_envs=1, async_envs=False)
-    envs = Environments(args, make, args.capture_video)
-    if args.capture_video and not envs.vector.render_mode:
-        envs.vector.close()
-        raise RunError("--capture-video needs a task that renders.")
-    return envs
-
-
-def evaluate(args: Args, make_env: Callable | None = None) -> dict[str, list[float]]:
-    """Play the policy saved in `args.evaluate` both ways, print a report, and give the returns."""
-    args = prepare(args, make_env)
-    folder = args.evaluate or ""
-    with evaluation_envs(args, make_env) as envs:
-        require_same_spaces(load_file(folder, "policy.pt")["spaces"], envs)
-        policy = load_policy(folder, args.device)
-        if policy.layout.stack != args.frame_stack:
-            raise RunError(f"--frame-stack cannot change: the policy has {policy.layout.stack}.")
-        videos = Path(args.run_dir or folder, "videos", f"evaluated-{datetime.now():%Y%m%d-%H%M%S}")
-        results = score(policy.agent, envs, videos)
-    if args.run_dir and not Path(args.run_dir, "policy.pt").exists():  # never overwrite a run
-        Path(args.run_dir, "args.json").unlink(missing_ok=True)  # left by an earlier evaluation
-        write_settings(Path(args.run_dir), args, envs.vector.digest)
-        write_json(Path(args.run_dir, "results.json"), results)
-    return results["eval"]
-
-
-def score(agent: Agent, envs: Environments, videos: Path) -> dict[str, Any]:
-    results: dict[str, Any] = {"global_step": agent.timesteps, "eval": {}}
-    for mode in ("deterministic", "stochastic"):
-        video = videos / f"{agent.timesteps}-{mode}.mp4"
-        with evaluation_rng(envs.args.seed, agent.device), video_writer(envs, video) as film:
-            episodes = play(agent, envs, mode == "deterministic", film)
-        returns = results["eval"][mode] = [float(episode.score) for episode in episodes]
-        report = f"{mode} return {np.mean(returns):.2f} ± {np.std(returns):.2f}"
-        if measures := measures_of(episodes):
-            results.setdefault("measures", {})[mode] = measures
-        if any("is_success" in episode.info for episode in episodes):
-            rate = float(np.mean([bool(episode.info.get("is_success")) for episode in episodes]))
-            results.setdefault("success_rate", {})[mode] = rate
-            report += f", success {rate:.0%}"
-        longest = max(episode.length for episode in episodes)
-        if not envs.vector.time_limit and longest >= envs.args.eval_max_steps:
-            report += ", with some cut at --eval-max-steps"
-        say(f"After {agent.timesteps:,} timesteps, over {len(episodes)} episodes: {report}")
-    return results
-
-
-@contextmanager
-def evaluation_rng(seed: int, device: torch.device) -> Iterator[None]:
-    """Every evaluation draws the same random numbers, and leaves training's alone."""
-    states = rng_states(device)
-    seed_process(seed, EVALUATION)
-    try:
-        yield
-    finally:
-        set_rng_states(states, device)
-
-
-def video_writer(envs: Environments, file: Path) -> AbstractContextManager:
-    if not envs.args.capture_video:
-        return nullcontext()
-    file.parent.mkdir(parents=True, exist_ok=True)
-    fps = envs.vector.metadata.get("render_fps") or 30
-    return import_module("imageio").get_writer(file, fps=fps)
-
-
-def measures_of(episodes: list[Episode]) -> dict[str, Any]:
-    """For each number in `info`: each episode's sum of it, and its value at the last step."""
-    measures = {}
-    for key in sorted({key for episode in episodes for key in episode.sums}):
-        measures[key] = {
-            "sum": [episode.sums.get(key, 0.0) for episode in episodes],
-            "last": [numbers_in(episode.info).get(key) for episode in episodes],
-        }
-    return measures
-
-
-def play(agent: Agent, envs: Environments, deterministic: bool, film: Any) -> list[Episode]:
-    """Play --eval-episodes episodes.
-
-    With parallel environments, it scores the first episodes to start. Taking the first to finish
-    would favour short ones.
-    """
-    wanted = envs.args.eval_episodes
-    limit = envs.vector.time_limit or envs.args.eval_max_steps
-    envs.restart(iter(derive_seeds(wanted, envs.args.seed, EVALUATION_ENVS)))
-    episodes: list[Episode] = []
-    watched: dict[int, Any] = {}  # the rows whose episodes will be scored, with their sums
-    lost = 0  # episodes that ended in a discard_step, and so are played again
-    while len(episodes) < wanted:
-        observations = envs.observe()
-        for row in np.flatnonzero((envs.lengths == 0) & ~envs.idle).tolist():
-            if len(episodes) + len(watched) < wanted:
-                watched.setdefault(row, Counter())
-        if film:
-            frame = np.asarray(envs.vector.render()[0])  # if it is floats from 0 to 1, scale it up
-            film.append_data(np.uint8(frame * (255 if frame.max() <= 1 else 1)))
-        step = envs.step(agent.act(observations, deterministic))
-        for row, sums in sorted(watched.items()):
-            if step.valid[row]:
-                sums.update(numbers_in(step.infos[row]))
-            if row in envs.finished:
-                ended = envs.finished[row]
-                episodes.append(Episode(ended.score, ended.length, ended.info, sums))
-                del watched[row]
-            elif envs.lengths[row] >= limit:
-                episodes.append(Episode(envs.scores[row], limit, step.infos[row], sums))
-                del watched[row]
-            elif step.ended[row]:
-                lost += 1
-                del watched[row]
-        if lost > 100 * wanted:
-            raise RunError("Nearly every episode ends in a discard_step, so none can be scored.")
-        if not watched and envs.lengths.max() >= limit:  # reset the episodes that were cut
-            envs.restart(envs.seeds)  # an iterator, of the seeds still unused
-    return episodes
-
+load_policy = Policy
 
 # ---- The command line ----------------------------------------------------------------------------
 
 
-def parse_command_line() -> Args:
-    """Give Args only the flags that were typed, so that a preset can set the others."""
+def whole_number(word: str) -> int:
+    return int(float(word)) if re.fullmatch(r"\d+e\d+", word) else int(word)
 
-    def typed_as(metavar: str, parse: Callable[[str], Any]) -> Any:
-        return constructors.PrimitiveConstructorSpec(
+
+def parser_for(flag: Any) -> Any:
+    if parse := {int: whole_number, dict: json.loads}.get(flag.type):
+        return PrimitiveConstructorSpec(
             nargs=1,
-            metavar=metavar,
-            instance_from_str=lambda words: parse(words[0]),
+            metavar="VALUE",
+            instance_from_str=lambda words: parse(*words),  # type: ignore[operator]
             is_instance=lambda value: True,
             str_from_instance=lambda value: [str(value)],
         )
 
-    def whole_number(word: str) -> int:
-        number = float(word) if "e" in word.lower() else int(word)  # as in 1e6
-        if number % 1 != 0:
-            raise ValueError(f"{word} is not a whole number")
-        return int(number)
-
-    parsers = {int: typed_as("INT", whole_number), dict[str, Any]: typed_as("JSON", json.loads)}
-    registry = constructors.ConstructorRegistry()
-    registry.primitive_rule(lambda setting: parsers.get(setting.type))
-    parsed = vars(cli(Args, registry=registry))
-    typed = {word.partition("=")[0].replace("_", "-") for word in sys.argv}
-    given = {}
-    for name, value in parsed.items():
-        if flag_of(name) in typed or flag_of(f"no_{name}") in typed:
-            given[name] = value
-    return Args(**given)
-
 
 def main() -> None:
-    # On Windows, piped output is in cp1252, which cannot encode the γ in --help.
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
+    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]  # Windows' cp1252 has no γ
+    registry = ConstructorRegistry()
+    registry.primitive_rule(parser_for)
+    typed = {word.partition("=")[0].replace("-", "_") for word in sys.argv}
     try:
-        args = parse_command_line()
+        # Args gets only the flags that were typed, so that a preset or a run can set the others.
+        parsed = vars(tyro.cli(Args, registry=registry)).items()
+        args = Args(**{name: x for name, x in parsed if typed & {f"__{name}", f"__no_{name}"}})
         if args.evaluate:
             evaluate(args)
         else:
             train(args)
     except KeyboardInterrupt:
         sys.exit(130)
-    except RunError as error:
+    except (RunError, Timeout, UnregisteredEnv) as error:
         sys.exit(f"error: {error}")
 
 
