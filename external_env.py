@@ -141,6 +141,7 @@ OPTIONAL = {
     "/log_action": {"action_mask"},
     "/end_episode": {"action_mask", "truncated", "info"},
 }
+ACTION_TAKEN = "onefile_rl/action_taken"
 DISCARD = {"discard_step": True}
 Outcome = tuple[Any, float, bool, bool, dict[str, Any]]  # of one place's step
 
@@ -269,7 +270,7 @@ class Fleet(gym.vector.VectorEnv):
         """The step from a decision to the call after it."""
         place.decision, place.steps, info = call, place.steps + 1, call.info()
         if decision.route == "/log_action":
-            info["action_taken"] = decision.body["action"]
+            info[ACTION_TAKEN] = decision.body["action"]
         terminated = call.route == "/end_episode" and not call.body.get("truncated")
         truncated = call.body.get("truncated", False) or place.steps >= self.limit
         if call.route == "/end_episode":
@@ -489,7 +490,7 @@ def parse_info(info: Any) -> dict[str, float]:
         if isinstance(value, int | float) and abs(value) <= LARGEST
         if len(name) <= 200 and name.isprintable()
         if not name.startswith("_")  # in a vector environment's infos, these are the masks
-        if name not in ("discard_step", "action_taken", "action_mask")
+        if name not in ("discard_step", ACTION_TAKEN, "action_mask")
     )
     return dict(islice(numbers, MAX_INFO_NUMBERS))
 

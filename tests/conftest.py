@@ -12,8 +12,7 @@ import pytest
 import torch
 
 import probes
-from editing import DIVIDER
-from harness import ROOT, SCRIPTS, flags, settings, transitions_in
+from harness import DIVIDER, ROOT, SCRIPTS, flags, settings, transitions_in
 from onefile_rl.compile import compiled
 
 hypothesis.settings.register_profile(
@@ -39,19 +38,19 @@ def empty_folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def train(script, tmp_path, monkeypatch):
-    """Calls the script's own `train`, and gives back its Run: agent, experience, dir, results.
+    """Calls the script's own `train`, and gives back its Run: folder, agent, experience, envs.
 
-    The Run also has `added`: each transition that went to the rollout or the replay, in order.
-    A probe's fault is part of its arguments, so a resume that takes it away is the same task.
+    The Run also has `args`, `results`, and `added`: each transition that went to the rollout or the
+    replay, in order. A probe's fault is one of its arguments, so a resume is always the same task.
     """
     runs, numbers = [], itertools.count()
     experience = getattr(script, "Rollout", None) or script.Replay
 
     class KeptRun(script.Run):
-        def __init__(self, *args):
+        def __init__(self, *given):
+            super().__init__(*given)
+            self.args, self.results, self.added = self.agent.args, self.agent.results, []
             runs.append(self)
-            self.added = []
-            super().__init__(*args)
 
     def add(self, step, *rest, original=experience.add):
         if runs and runs[-1].experience is self:
@@ -61,17 +60,15 @@ def train(script, tmp_path, monkeypatch):
     monkeypatch.setattr(script, "Run", KeptRun)
     monkeypatch.setattr(experience, "add", add)
 
-    def call(
-        probe=None, on_evaluation=None, make_env=None, make_eval_env=None, compile=False, **changes
-    ):
+    def call(probe=None, on_evaluation=None, make_env=None, compile=False, **changes):
         if "resume" not in changes:
             probes.opened.clear()
             folder = {"run_dir": tmp_path / f"run {next(numbers)}"}
             changes = folder | settings(script, probe, **changes)
         else:
-            changes = {"same_task": True} | changes
+            changes = {"same_task": True, "device": "cpu"} | changes
         with compiled(script) if compile else nullcontext():
-            results = script.train(script.Args(**changes), on_evaluation, make_env, make_eval_env)
+            results = script.train(script.Args(**changes), on_evaluation, make_env)
         assert results == runs[-1].results
         return runs[-1]
 

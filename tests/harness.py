@@ -21,6 +21,7 @@ import rainbow
 import sac
 
 ROOT = Path(__file__).parents[1]
+DIVIDER = "\n# ===="
 SCRIPTS = [ppo_continuous, ppo_discrete, ppo_recurrent, sac, dqn, rainbow]
 PPOS = [ppo_continuous, ppo_discrete, ppo_recurrent]
 ROLLOUT = dict(num_steps=24, num_minibatches=2, update_epochs=2)
@@ -131,11 +132,10 @@ def checkpoint(folder):
 def weights(folder):
     """Every saved network, optimiser and statistic, as one vector."""
     saved = checkpoint(folder)
-    parts = list(saved["parts"].values())
-    for other in saved["others"].values():
-        if isinstance(other, dict):
-            parts += other.get("state", {}).values()
-    parts = [part if isinstance(part, dict) else {"": part} for part in parts]
+    parts = [saved["weights"]]
+    for held in saved["attributes"].values():
+        if isinstance(held, dict):
+            parts += held.get("state", {}).values()
     return torch.cat([x.double().cpu().flatten() for part in parts for x in part.values()])
 
 
@@ -173,7 +173,7 @@ def stored(run):
     """
     kept = run.experience
     if isinstance(kept, sac.Replay):
-        return [column[: len(kept)] for column in kept.columns.values()]
+        return list(kept.at(...).values())
     if isinstance(kept, dqn.Replay | rainbow.Replay):
         return list(kept.transitions(ready_slots(kept)).values())
     discounts = np.float32([run.args.gamma * (not step.terminated) for step in run.added])
@@ -198,7 +198,7 @@ def value(agent, observation):
     scale = agent.value_scale
     if getattr(agent.args, "distributional", False):
         return output(agent, observation)
-    return scale.mean.item() + scale.unit.item() * output(agent, observation)
+    return scale.mean.item() + scale.unit * output(agent, observation)
 
 
 @torch.no_grad()
@@ -207,12 +207,11 @@ def output(agent, observation):
     tensor = torch.from_numpy(np.float32([observation]))
     match agent:
         case ppo_continuous.Agent() | ppo_discrete.Agent():
-            return agent.critic(agent.encoder(tensor)).item()
+            return agent.critic(agent.features(tensor)).item()
         case ppo_recurrent.Agent():  # at an episode's start
-            features, _ = agent.memory.step(tensor, torch.zeros(1, agent.state_size))
-            return agent.critic(features).item()
+            return agent.critic(agent.lstm(agent.features(tensor))[0]).item()
         case sac.Agent():
-            return agent.critics(tensor, agent.act(tensor, deterministic=True)).mean().item()
+            return agent.critics(tensor, agent(tensor)).mean().item()
         case dqn.Agent():
             return agent.online(tensor).max().item()
     return agent.q_values(agent.online(tensor)).max().item()
