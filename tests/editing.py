@@ -1,14 +1,10 @@
-"""Edits that researchers make, as changes to the text of a script's algorithm."""
+"""Edits that researchers make, as changes to the text of a script's first part."""
 
 import re
 import textwrap
 
-import gymnasium as gym
-import numpy as np
+from harness import DIVIDER
 
-from probes import Probe
-
-DIVIDER = "\n# ===="
 # The text that finds each place, and then whatever a script has instead.
 ANCHORS = {
     "hidden layer": "nn.Linear(inputs, outputs)",
@@ -16,29 +12,29 @@ ANCHORS = {
     "in __init__": "self.charts: dict",
     "value network": "self.online",
     "optimiser": "torch.optim.Adam",
+    "own optimiser": "self.optimizer",
     "Adam's own": ", fused=True",
     "backward": " loss.backward()",
     "update": ", progress: float) -> None",
-    "reward wrappers": "Add reward wrappers here",
-    "after a step": "run.tick()",
+    "environment": "return gym_make(args)",
+    "step is stored": "replay.add(step",
+    "after a step": "run.tick(step)",
 }
 OWN_ANCHORS = {
-    "ppo": {
-        "hidden layer": "orthogonal(nn.Linear(inputs, outputs), math.sqrt(2))",
-        "value network": "self.critic",
-    },
+    "ppo": {"value network": "self.critic", "step is stored": "rollout.add(step"},
     "dqn": {"optimiser": "torch.optim.AdamW"},
     "rainbow": {"optimiser": "torch.optim.AdamW"},
     "sac": {
         "backward": " q_loss.backward()",
         "value network": "self.critics",
+        "own optimiser": "self.critic_optimizer",
         "Adam's own": ", betas=(args.adam_beta1, 0.999), fused=True",
     },
 }
 
 
 class Source:
-    """A script's text. Only the half above the divider can be changed."""
+    """A script's text. Only the part above the first divider can be changed."""
 
     def __init__(self, text, algorithm):
         self.algorithm, divider, rest = text.partition(DIVIDER)
@@ -170,22 +166,27 @@ def loss_term(source):
 
 
 def small_rewards(source):
-    source.insert("reward wrappers", "env = gym.wrappers.TransformReward(env, lambda r: r / 40)")
+    source.insert("step is stored", "step = step._replace(rewards=step.rewards / 40)")
+
+
+def normalize_observation(source):
+    source.rewrite("environment", "return gym.wrappers.NormalizeObservation(gym_make(args))")
 
 
 def cost_critic(source):
-    """A table of what the two signs of an action cost."""
+    """A table of what the two signs of an action cost, on costs:Costly-v0."""
     made = """
         self.cost_critic = nn.Embedding(2, 1)
         self.cost_optimizer = torch.optim.SGD(self.cost_critic.parameters(), 0.5)
         """
     trained = """
-        COSTS.append([info["cost"] for info in step.infos])
-        signs = torch.tensor([info["positive"] for info in step.infos])
-        guesses = agent.cost_critic(signs.long())[:, 0]
-        agent.cost_optimizer.zero_grad()
-        (guesses - torch.tensor(COSTS[-1])).square().amax().backward()  # exact in one step
-        agent.cost_optimizer.step()
+        if step.valid.any():
+            COSTS.append(envs.infos["cost"][step.valid].tolist())
+            signs = torch.tensor(envs.infos["positive"][step.valid])
+            guesses = agent.cost_critic(signs.long())[:, 0]
+            agent.cost_optimizer.zero_grad()
+            (guesses - torch.tensor(COSTS[-1])).square().amax().backward()  # exact in one step
+            agent.cost_optimizer.step()
         """
     source.insert("above Agent", "COSTS = []")
     source.insert("in __init__", made)
@@ -202,50 +203,49 @@ def args_subclass(source):
     source.insert("in __init__", "self.extra = nn.Linear(1, args.width)")
 
 
-class Costly(Probe):
-    """A positive action costs 0.5, and any other the integer 0."""
-
-    def step(self, action):
-        *outcome, info = super().step(action)
-        positive = bool(np.sum(action) > 0)
-        return *outcome, info | {"positive": positive, "cost": 0.5 if positive else 0}
-
-
-gym.register("Costly-v0", Costly)
+def post_init(source):
+    """On the class that is defined last: Args, or its subclass."""
+    last = "    width: int = 1\n" if "MoreArgs" in source.algorithm else "torch's CPU threads\n"
+    code = """
+        def __post_init__(self):
+            object.__setattr__(self, "hidden_sizes", (self.seed, self.seed))
+        """
+    source.replace(last, last + textwrap.indent(textwrap.dedent(code), "    "))
 
 
 def multiplier(source):
-    """A plain tensor, an array and a number, which each update changes."""
-    source.insert("in __init__", "self.multiplier = torch.zeros(())\nself.tally = {'calls': 0}")
-    source.insert("in __init__", "self.visits = np.zeros(1, int)")
-    after_each_update(source, "self.multiplier = self.multiplier + 1; self.tally['calls'] += 1")
-    after_each_update(source, "self.visits += 1")
+    """A plain tensor, a number and a dict, which each update changes."""
+    made = """
+        self.multiplier = torch.zeros(())
+        self.price = 0.0
+        self.tally = {"calls": 0}
+        """
+    source.insert("in __init__", made)
+    after_each_update(source, "self.multiplier = self.multiplier + 1; self.price += 1")
+    after_each_update(source, "self.tally['calls'] += 1")
+
+
+def attribute(source, name, value):
+    source.insert("in __init__", f"self.{name} = {value}")
 
 
 def ensemble(source, count=2):
-    """Networks in a plain list."""
-    source.insert("in __init__", f"self.heads = [nn.Linear(1, 1) for _ in range({count})]")
+    attribute(source, "heads", f"nn.ModuleList(nn.Linear(1, 1) for _ in range({count}))")
 
 
-def statistics_in_numpy(source):
-    code = """
-        class Statistics:
-            def state_dict(self):
-                return {"mean": np.zeros(3)}
-        """
-    source.insert("above Agent", code)
-    source.insert("in __init__", "self.statistics = Statistics()")
-
-
-def own_rate_and_scheduler(source):
-    """A second group in our optimiser, and a scheduler on it."""
-    ours = "self.critic_optimizer" if "critic_optimizer" in source.algorithm else "self.optimizer"
+def second_group(source):
+    """In the script's own optimiser, with a rate of its own."""
     made = f"""
         self.offset = nn.Parameter(torch.zeros(()))
-        {ours}.add_param_group({{"params": [self.offset], "lr": 0.5}})
-        self.schedule = torch.optim.lr_scheduler.ExponentialLR({ours}, 0.9)
+        {source.anchors["own optimiser"]}.add_param_group({{"params": [self.offset], "lr": 0.5}})
         """
     source.insert("in __init__", made)
+
+
+def scheduler(source):
+    """On the script's own optimiser."""
+    ours = source.anchors["own optimiser"]
+    attribute(source, "schedule", f"torch.optim.lr_scheduler.ExponentialLR({ours}, 0.9)")
     after_each_update(source, "self.schedule.step()")
 
 
