@@ -64,15 +64,16 @@ def read_saved(path: Path) -> dict[str, Any]:
 
 
 def open_policy(run_dir: str | Path, copy: str | Path | None) -> tuple[Any, Any]:
-    """A run's script, and its policy."""
+    """A run's script, and its policy. The script refuses a policy that other networks made."""
     folder = Path(run_dir).expanduser()
-    script = script_for(read_saved(folder / "policy.pt")["algorithm"], copy)
-    own_source = Path(script.__file__).read_bytes()
-    sources = [file.read_bytes() for file in folder.glob("script*.py")]
-    if copy is None and sources and own_source not in sources:
-        note = "If an edited copy made it, give that with --script PATH."
-        print(f"warning: {script.__file__} is not what made {folder}. {note}", file=sys.stderr)
+    saved = read_saved(folder / "policy.pt")
+    script = script_for(saved["algorithm"], copy)
+    remedy = "If an edited copy made the run, give that with --script PATH."
     try:
         return script, script.load_policy(folder)
     except script.RunError as error:
-        raise ToolError(str(error)) from error
+        is_current = saved["format"] == script.FORMAT  # if not, the error has its own remedy
+        raise ToolError(f"{error} {remedy}" if is_current else str(error)) from error
+    except RuntimeError as error:  # torch's, which takes a line for each weight
+        misfit = f"The weights in {folder} do not fit the networks of {script.__file__}."
+        raise ToolError(f"{misfit} {remedy}") from error

@@ -4,7 +4,6 @@ onefile-rl-export runs/a policy.onnx
 """
 
 import copy
-import io
 import sys
 from collections.abc import Callable
 from importlib.util import find_spec
@@ -18,7 +17,9 @@ from gymnasium import spaces
 from gymnasium.vector.utils import concatenate, create_empty_array
 
 from ..scripts import ToolError, open_policy
+from ..spaces import choices_in, is_bounded, leaves, parts_of
 from .deployed import Deployed
+from .formats import as_onnx, as_program, mapped
 
 EPISODES, STEPS = 8, 4  # on which an exported model is checked
 
@@ -33,6 +34,7 @@ def export(
     The model takes a batch of `observations` (an input for each part of a Dict or a Tuple), then
     `action_mask` if the run had --action-masks, and then `state` if it has memory or stacked
     frames. It gives `actions`, and any `next_state`. A state is zero where an episode starts.
+    ONNX Runtime takes the inputs by name, and a .pt2's module takes them in that order.
 
     Args:
         run_dir: the folder of a run, or its best/
@@ -52,21 +54,33 @@ def export(
     exporter = as_onnx if path.suffix == ".onnx" else as_program
     content, model = exporter(module, inputs_of(module, steps[0]))
     check(model, module, policy, steps)
-    source.write_file(path, content)
+    write(path, content)
     state = f", whose state has {module.state_size} numbers" if module.state_size else ""
     print(f"Wrote {path}{state}.")
 
 
+def write(path: Path, content: bytes) -> None:
+    """By a rename, so that a program that watches the file never reads half of it."""
+    draft = path.with_name(f"{path.name}.partial")
+    try:
+        draft.write_bytes(content)
+        draft.replace(path)
+    except OSError as error:
+        raise ToolError(f"Could not write {path}: {error.strerror}.") from error
+    finally:
+        draft.unlink(missing_ok=True)
+
+
 def trial_steps(module: Deployed, policy: Any) -> list[list[tuple]]:
     """For each step, an observation and any mask for each episode."""
-    space, random = copy.deepcopy(policy.layout.space), np.random.default_rng(0)
+    space, random = copy.deepcopy(module.observation_space), np.random.default_rng(0)
     space.seed(0)
 
     def draw() -> tuple:
         observation = plausible(space, policy, random)
         if not module.takes_mask:
             return observation, None
-        parts = [random.random(n) for n in policy.action_map.choices]
+        parts = [random.random(n) for n in choices_in(module.action_space)]
         return observation, np.concatenate([part >= np.median(part) for part in parts])
 
     return [[draw() for _ in range(EPISODES)] for _ in range(STEPS)]
@@ -74,12 +88,11 @@ def trial_steps(module: Deployed, policy: Any) -> list[list[tuple]]:
 
 def plausible(space: Any, policy: Any, random: np.random.Generator) -> Any:
     """A sample. A vector is drawn near those seen in training, or all of it might be clipped."""
-    networks = [part for part in vars(policy.agent).values() if isinstance(part, torch.nn.Module)]
-    normalizers = [x for x in torch.nn.ModuleList(networks).modules() if hasattr(x, "normalizers")]
-    is_vector = isinstance(space, spaces.Box) and not policy.layout.images
-    if not (is_vector and space.dtype.kind == "f" and normalizers and policy.agent.args.norm_obs):
+    encoder = next((x for x in policy.agent.modules() if hasattr(x, "normalizers")), None)
+    is_floats = isinstance(space, spaces.Box) and space.dtype.kind == "f"
+    if not (is_floats and policy.args.norm_obs) or encoder is None or encoder.has_images:
         return space.sample()
-    (statistics,) = normalizers[0].normalizers  # type: ignore[misc]
+    (statistics,) = encoder.normalizers
     size = spaces.flatdim(space)
     drawn = random.normal(statistics.mean[-size:], statistics.std[-size:])
     return drawn.reshape(space.shape).astype(space.dtype)
@@ -87,7 +100,7 @@ def plausible(space: Any, policy: Any, random: np.random.Generator) -> Any:
 
 def inputs_of(module: Deployed, rows: list[tuple], state: Any = None) -> dict[str, Any]:
     observations, masks = zip(*rows, strict=True)
-    space = module.layout.space
+    space = module.observation_space
     empty: Any = create_empty_array(space, len(rows))
     batch = concatenate(space, observations, empty)
     inputs = {"observations": mapped(torch.from_numpy, batch)}
@@ -98,52 +111,11 @@ def inputs_of(module: Deployed, rows: list[tuple], state: Any = None) -> dict[st
     return inputs
 
 
-def mapped(function: Callable, value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: mapped(function, part) for key, part in value.items()}
-    if isinstance(value, tuple):
-        return tuple(mapped(function, part) for part in value)
-    return function(value)
-
-
-def traced(module: Deployed, inputs: dict[str, Any]) -> torch.export.ExportedProgram:
-    any_batch = mapped(lambda _: {0: torch.export.Dim.DYNAMIC}, inputs)
-    return torch.export.export(module, (), inputs, dynamic_shapes=any_batch)
-
-
-def as_program(module: Deployed, inputs: dict[str, Any]) -> tuple[bytes, Callable]:
-    """The file's content, and the model as it loads from that."""
-    file = io.BytesIO()
-    torch.export.save(traced(module, inputs), file)
-    return file.getvalue(), torch.export.load(io.BytesIO(file.getvalue())).module()
-
-
-def as_onnx(module: Deployed, inputs: dict[str, Any]) -> tuple[bytes, Callable]:
-    import onnxruntime
-
-    names = ["actions", "next_state"] if module.state_size else ["actions"]
-    any_batch = mapped(lambda _: {0: torch.export.Dim.DYNAMIC}, inputs)
-    program: Any = torch.onnx.export(
-        module, (), kwargs=inputs, dynamic_shapes=any_batch, output_names=names, verbose=False
-    )
-    content = program.model_proto.SerializeToString()
-    session = onnxruntime.InferenceSession(content)
-
-    def model(**given: Any) -> Any:
-        arrays: list[np.ndarray] = []
-        mapped(lambda tensor: arrays.append(tensor.numpy()), given)
-        feed = dict(zip([x.name for x in session.get_inputs()], arrays, strict=True))
-        outputs = tuple(map(torch.from_numpy, session.run(None, feed)))
-        return outputs if module.state_size else outputs[0]
-
-    return content, model
-
-
 def check(model: Callable, module: Deployed, policy: Any, steps: list[list[tuple]]) -> None:
     """Play the trial episodes together in the model, and one at a time in the policy."""
     found, state = [], None
     for rows in steps:
-        actions = model(**inputs_of(module, rows, state))
+        actions = model(*inputs_of(module, rows, state).values())
         if module.state_size:
             actions, state = actions
         found.append(actions.numpy(force=True).reshape(len(rows), -1))
@@ -152,8 +124,8 @@ def check(model: Callable, module: Deployed, policy: Any, steps: list[list[tuple
         for rows, actions in zip(steps, found, strict=True):
             observation, mask = rows[episode]
             action = policy(observation) if mask is None else policy(observation, action_mask=mask)
-            expected = np.concatenate(module.leaves(module.action_space, action), axis=None)
-            if (np.abs(actions[episode] - expected) > tolerances(module)).any():
+            expected = np.concatenate(leaves(module.action_space, action), axis=None)
+            if not (np.abs(actions[episode].astype(float) - expected) <= tolerances(module)).all():
                 raise ToolError(
                     f"The exported model gives {actions[episode]} where the policy gives "
                     f"{expected}, so nothing was written."
@@ -163,10 +135,10 @@ def check(model: Callable, module: Deployed, policy: Any, steps: list[list[tuple
 def tolerances(module: Deployed) -> np.ndarray:
     """For each number of an action: a thousandth of its range, and nothing for a choice."""
     allowed = []
-    for part in module.leaves(module.action_space, module.action_space):
+    for part in parts_of(module.action_space):
         if isinstance(part, spaces.Box):
             widths = part.high.astype(float) - part.low
-            allowed.append(1e-3 * np.where(widths < 1e30, widths, 1))
+            allowed.append(1e-3 * np.where(is_bounded(part), widths, 1))
         else:
             allowed.append(np.zeros(part.shape))
     return np.concatenate(allowed, axis=None)

@@ -1,6 +1,7 @@
 """An exported policy acts as the policy does, in torch.export and in onnxruntime."""
 
 import sys
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -11,11 +12,13 @@ from gymnasium.vector.utils import concatenate, create_empty_array
 from torch.utils import _pytree as tree
 
 import dqn
+import ppo_recurrent
 import scored
-from harness import is_discrete, one_of_each, only
+from harness import ROOT, is_discrete, one_of_each, only, settings
 from onefile_rl import export
 from onefile_rl.export.deployed import Deployed
-from onefile_rl.scripts import ToolError
+from onefile_rl.scripts import ToolError, import_file
+from probes import RANDOM
 
 
 @pytest.fixture
@@ -25,7 +28,7 @@ def trained(script, train):
     def call(sight, **changes):
         probe = {"sight": sight, "actions": "from -1" if is_discrete(script) else "offset"}
         run = train(probe, env_id="scored:Seeing-v0", run_dir="run", **changes)
-        policy = script.Policy(run.agent, run.envs.layout, run.envs.action_map)
+        policy = script.load_policy("run")
         policy.module = Deployed(script, policy)
         random = np.random.default_rng(0)
         observations = [scored.SIGHTS[sight][1](random) for _ in range(32)]
@@ -34,6 +37,7 @@ def trained(script, train):
             for weight in policy.module.requires_grad_(False).parameters():
                 weight.normal_(0, (2 / weight[0].numel()) ** 0.5 if weight.ndim > 1 else 0.1)
             if np.std([played(policy, [x])[0] for x in observations], 0).min() > 0.1:
+                run.agent.load_state_dict(policy.agent.state_dict())
                 run.save()
                 return policy, observations
         pytest.fail("The policy takes no notice of its observations.")
@@ -48,7 +52,7 @@ def played(policy, episode):
 
 def inputs(policy, observations):
     """The module's arguments by name, for the first step of these episodes."""
-    space, size = policy.layout.space, len(observations)
+    space, size = policy.spaces[0], len(observations)
     batch = concatenate(space, observations, create_empty_array(space, size))
     given = {
         "observations": tree.tree_map(
@@ -76,7 +80,8 @@ def assert_acts_as(policy, act, observations):
 
 def through_torch_export():
     export.export("run", "policy.pt2")
-    return torch.export.load("policy.pt2").module()
+    module = torch.export.load("policy.pt2").module()
+    return lambda **given: module(*given.values())
 
 
 def through_onnxruntime():
@@ -127,12 +132,12 @@ def test_module_acts_as_the_policy(trained, sight, changes):
 
 def test_module_that_needs_a_state_says_so(script, train):
     with pytest.raises(ToolError, match="state"):
-        Deployed(script, script.load_policy(train(frame_stack=2).dir))(torch.zeros(1, 1))
+        Deployed(script, script.load_policy(train(frame_stack=2).folder))(torch.zeros(1, 1))
 
 
 @only(dqn)
 def test_exported_policy_obeys_a_mask(train):
-    export.export(train(env_id="Taxi-v4", action_masks=True).dir, "taxi.onnx")
+    export.export(train(env_id="Taxi-v4", action_masks=True).folder, "taxi.onnx")
     given = {"observations": np.zeros(6, np.int64), "action_mask": np.eye(6, dtype=bool)}
     (actions,) = onnxruntime.InferenceSession("taxi.onnx").run(["actions"], given)
     assert actions.tolist() == list(range(6))
@@ -140,11 +145,44 @@ def test_exported_policy_obeys_a_mask(train):
 
 @one_of_each
 def test_model_that_acts_otherwise_is_not_written(train, monkeypatch):
-    folder, right = train().dir, Deployed.in_the_environments_units
+    folder, right = train().folder, Deployed.in_the_environments_units
     monkeypatch.setattr(Deployed, "in_the_environments_units", lambda *x: right(*x) + 1)
     with pytest.raises(ToolError, match="nothing was written"):
         export.export(folder, "policy.pt2")
     assert not list(Path().glob("policy*"))
+
+
+@only(ppo_recurrent)
+@pytest.mark.parametrize("name", ["policy.pt2", "policy.onnx"])
+def test_file_holds_no_path_of_this_machine(train, tmp_path, name):
+    export.export(train().folder, name)
+    content = Path(name).read_bytes()
+    if zipfile.is_zipfile(name):
+        with zipfile.ZipFile(name) as archive:
+            content += b"".join(map(archive.read, archive.namelist()))
+    for path in (ROOT, tmp_path, Path(torch.__file__).parent):
+        assert bytes(path) not in content
+
+
+@only(dqn)
+@pytest.mark.parametrize(
+    "old, new, cause",
+    [
+        ("outputs), nn.ReLU()]", "outputs), nn.Tanh()]", "acts otherwise"),
+        ("nn.LayerNorm(outputs)", "nn.RMSNorm(outputs)", "do not fit"),
+    ],
+)
+def test_run_of_an_edited_copy_needs_that_copy(script, monkeypatch, old, new, cause):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    path = Path(f"{cause.replace(' ', '_')}.py")
+    path.write_text(Path(script.__file__).read_text().replace(old, new))
+    copy = import_file(path)
+    copy.train(copy.Args(**settings(script, RANDOM, run_dir="run")))
+    with pytest.raises(ToolError, match=f"^.*{cause}.*--script PATH.$"):
+        export.export("run", "policy.pt2")
+    assert not Path("policy.pt2").exists()
+    export.export("run", "policy.pt2", script=path)
+    assert torch.export.load("policy.pt2").module()(torch.zeros(3, 1)).shape == (3,)
 
 
 @pytest.mark.parametrize(
