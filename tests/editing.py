@@ -229,6 +229,27 @@ def attribute(source, name, value):
     source.insert("in __init__", f"self.{name} = {value}")
 
 
+def visit_counts(source):
+    """A dict that starts empty, and gains a tuple key for each state once learning has begun."""
+    counted = """
+        if agent.updates:
+            for state in map(tuple, step.observations[step.valid].tolist()):
+                agent.visits[state] = agent.visits.get(state, 0) + 1
+        """
+    attribute(source, "visits", "{}")
+    source.insert("after a step", counted)
+
+
+def statistics_in_numpy(source):
+    code = """
+        class Statistics:
+            def state_dict(self):
+                return {"mean": np.zeros(3)}
+        """
+    source.insert("above Agent", code)
+    attribute(source, "statistics", "Statistics()")
+
+
 def ensemble(source, count=2):
     attribute(source, "heads", f"nn.ModuleList(nn.Linear(1, 1) for _ in range({count}))")
 

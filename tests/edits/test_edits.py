@@ -1,13 +1,15 @@
-"""What works in any torch tutorial works in a copy of a script, changed above its divider."""
+"""What works in any torch tutorial works in a copy of a script, changed only in its first part."""
 
 import importlib.util
 import itertools
 import math
 import re
+import signal
 import sys
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
+from pickle import UnpicklingError
 
 import numpy as np
 import pytest
@@ -20,7 +22,7 @@ import ppo_continuous
 import probes
 import rainbow
 import sac
-from harness import PPOS, ROOT, charts, checkpoint, only, settings, weights
+from harness import PPOS, ROOT, charts, checkpoint, one_of_each, only, settings, weights
 from onefile_rl.compile import compiled
 
 PROBE = {"lengths": [5], "pays_for_action": True}
@@ -46,28 +48,32 @@ class Copy:
         self.make_run, self.module.Run = self.module.Run, self.keep_run
         self.value_network = source.anchors["value network"].removeprefix("self.")
 
-    def keep_run(self, args, envs, agent, experience):
-        self.first_weights = {x: x.detach().clone() for x in inside(agent, nn.Parameter)}
-        self.run = self.make_run(args, envs, agent, experience)
+    def keep_run(self, *given):
+        self.run = self.make_run(*given)
+        self.first_weights = {x: x.detach().clone() for x in self.run.agent.parameters()}
         return self.run
 
-    def train(self, probe=PROBE, compile=False, **changes):
+    def train(self, probe=PROBE, compile=False, on_evaluation=None, **changes):
         probes.opened.clear()
         if "resume" not in changes:
             changes = settings(self.script, probe, run_dir=f"copy {next(self.numbers)}", **changes)
         with compiled(self.module) if compile else nullcontext():
-            self.module.train(self.Args(**changes))
+            self.module.train(self.Args(**changes), on_evaluation)
         return self.run
 
     def train_with_a_stop(self, **changes):
         """A run that was stopped and resumed, which must equal the unbroken one made after it."""
-        stop = {"fault": "stop at reset", "fault_at": 30 // changes.get("num_envs", 1)}
+        at_an_ending = dict(eval_frequency=30, eval_episodes=1, on_evaluation=press_ctrl_c)
         with pytest.raises(KeyboardInterrupt):
-            self.train(PROBE | stop, **changes)
-        assert checkpoint(self.run.dir)["updates"] > 0
-        resumed = self.train(resume=self.run.dir, env_kwargs={"fault": None}, same_task=True)
-        assert torch.equal(weights(resumed.dir), weights(self.train(**changes).dir))
+            self.train(**changes | at_an_ending)
+        assert self.run.agent.timesteps == 30 and self.run.agent.updates > 0
+        resumed = self.train(resume=self.run.folder, device="cpu")
+        assert torch.equal(weights(resumed.folder), weights(self.train(**changes).folder))
         return resumed
+
+
+def press_ctrl_c(*_):
+    signal.raise_signal(signal.SIGINT)
 
 
 @pytest.fixture
@@ -76,10 +82,8 @@ def edited(script, monkeypatch):
 
 
 def inside(agent, kind):
-    """The layers or parameters of one kind, in all of an agent's networks but the target."""
-    held = {k: x for k, x in vars(agent).items() if isinstance(x, nn.Module) and "target" not in k}
-    networks = nn.ModuleDict(held)
-    found = [x for x in (*networks.modules(), *networks.parameters()) if isinstance(x, kind)]
+    """The layers of one kind, in all of an agent's networks but the target."""
+    found = [x for name, x in agent.named_modules() if isinstance(x, kind) and "target" not in name]
     assert found
     return found
 
@@ -100,8 +104,8 @@ def check_batch_norm(copy):
     agent = copy.run.agent
     for layer in inside(agent, nn.BatchNorm1d):
         assert layer.num_batches_tracked == agent.updates and layer.running_mean.any()
-    for target in [x for name, x in vars(agent).items() if "target" in name]:
-        if isinstance(target, nn.Module):
+    for name, target in agent.named_children():
+        if "target" in name:
             online = getattr(agent, copy.value_network)
             torch.testing.assert_close(list(target.buffers()), list(online.buffers()))
 
@@ -149,7 +153,7 @@ def test_hook_fires_and_spectral_norm_learns(edited, home):
 def test_dropout_is_off_while_acting(edited):
     copy = edited(editing.dropout)
     run = copy.train_with_a_stop()
-    policy = copy.module.load_policy(run.dir)
+    policy = copy.module.load_policy(run.folder)
 
     def repeats():
         def act(observation):
@@ -172,7 +176,7 @@ def test_batch_norm(script, edited):
     copy = edited(editing.batch_norm)
     run = copy.train_with_a_stop(**ending_on_a_target_copy(script))
     check_batch_norm(copy)
-    assert run.envs.action_map.space.contains(copy.module.load_policy(run.dir)([1.0]))
+    assert run.envs.actions.space.contains(copy.module.load_policy(run.folder)([1.0]))
 
 
 @pytest.mark.parametrize("name", ["AdamW", "RMSprop"])
@@ -194,48 +198,77 @@ def test_new_parts_are_restored(edited):
     assert resumed.offset == whole.offset and resumed.head.weight == whole.head.weight
 
 
-def test_plain_tensor_array_and_number_are_restored(edited):
+@one_of_each
+def test_plain_tensor_number_and_dict_are_restored(edited):
     copy = edited(editing.multiplier)
     resumed, whole = copy.train_with_a_stop().agent, copy.run.agent
-    assert resumed.multiplier == resumed.tally["calls"] == whole.tally["calls"] > 1
-    assert isinstance(resumed.visits, np.ndarray) and resumed.visits[0] == whole.tally["calls"]
+    assert resumed.multiplier == resumed.price == resumed.tally["calls"] == whole.price > 1
 
 
-def test_networks_in_a_plain_list_are_in_the_policy(edited):
+@only(dqn)
+@pytest.mark.parametrize(
+    "value",
+    [
+        "gym.wrappers.utils.RunningMeanStd()",
+        "import_module('collections').deque([1.0], 5)",
+        "[nn.Linear(1, 1), nn.Linear(1, 1)]",
+        "np.zeros(3)",
+    ],
+    ids=["RunningMeanStd", "deque", "list of modules", "array"],
+)
+def test_what_cannot_be_saved_is_refused_at_the_start_by_its_name(edited, value):
+    copy = edited(partial(editing.attribute, name="novelty", value=value))
+    with pytest.raises(copy.module.RunError, match="novelty"):
+        copy.train()
+    assert len(probes.opened[0].seen) <= 1
+
+
+@only(dqn)
+def test_state_that_a_resume_could_not_load_is_refused_at_the_start(edited):
+    copy = edited(editing.statistics_in_numpy)
+    with pytest.raises((UnpicklingError, copy.module.RunError), match="numpy|statistics"):
+        copy.train()
+    assert len(probes.opened[0].seen) <= 1
+
+
+@only(dqn)
+def test_dict_that_gains_tuple_keys_is_restored(edited):
+    """It is empty at the start, so no refusal could come in time."""
+    copy = edited(editing.visit_counts)
+    resumed, whole = copy.train_with_a_stop().agent, copy.run.agent
+    assert resumed.visits == whole.visits and len(whole.visits) == 5
+
+
+@only(dqn)
+def test_list_of_networks_is_in_the_policy(edited):
     copy = edited(editing.ensemble)
     run = copy.train()
-    loaded = copy.module.load_policy(run.dir).agent
+    loaded = copy.module.load_policy(run.folder).agent
     assert [head.weight for head in loaded.heads] == [head.weight for head in run.agent.heads]
 
 
-@only(sac)
-def test_list_of_networks_that_an_edit_made_longer_is_refused(edited):
-    folder = edited(editing.ensemble).train().dir
-    copy = edited(lambda source: editing.ensemble(source, 3))
-    with pytest.raises(copy.module.RunError, match="saved heads does not fit"):
+@only(dqn)
+@pytest.mark.parametrize("count", [1, 3])
+def test_network_that_only_the_policy_or_the_script_has_is_named(edited, count):
+    folder = edited(editing.ensemble).train().folder
+    copy = edited(partial(editing.ensemble, count=count))
+    with pytest.raises((RuntimeError, copy.module.RunError), match=r"heads\.\d\.weight"):
         copy.module.load_policy(folder)
 
 
-@only(sac)
-def test_network_that_a_policy_lacks_is_named(edited, capsys):
-    folder = edited().train().dir
-    copy = edited(lambda source: source.insert("in __init__", "self.head = nn.Linear(1, 1)"))
-    copy.module.load_policy(folder)
-    assert "the run has no head, which is untrained" in capsys.readouterr().out
+def test_second_parameter_group_keeps_its_own_rate(edited):
+    agent = edited(editing.second_group).train_with_a_stop(anneal_lr=True).agent
+    (optimizer,) = (x for x in optimisers(agent) if len(x.param_groups) == 2)
+    ours, added = optimizer.param_groups
+    assert ours["lr"] < optimizer.defaults["lr"] and added["lr"] == 0.5
 
 
-def test_state_that_a_resume_could_not_load_is_refused_at_the_start(edited):
-    copy = edited(editing.statistics_in_numpy)
-    with pytest.raises(copy.module.RunError, match="arrays as tensors"):
-        copy.train()
-
-
-def test_schedule_scales_each_groups_own_rate_beside_a_scheduler(edited):
-    copy = edited(editing.own_rate_and_scheduler)
-    schedule = copy.train_with_a_stop(anneal_lr=True).agent.schedule
+def test_scheduler_sets_each_groups_rate_across_a_resume(edited):
+    copy = edited(editing.second_group, editing.scheduler)
+    schedule = copy.train_with_a_stop(anneal_lr=False).agent.schedule
     ours, added = schedule.optimizer.param_groups
-    share = 0.5 if copy.script in PPOS else 1 / 48  # of the budget left, at the last update
-    share *= 0.9**schedule.last_epoch
+    share = 0.9**schedule.last_epoch
+    assert schedule.last_epoch > 1
     assert [ours["lr"], added["lr"]] == pytest.approx([share * ours["initial_lr"], share * 0.5])
 
 
@@ -261,7 +294,7 @@ def test_edited_default_is_the_same_as_its_flag(script, edited, name, value):
 @only(sac)
 def test_squashing_changes_in_one_place(edited):
     copy = edited(lambda source: source.replace("return u.tanh(),", "return 0.01 * u.tanh(),"))
-    assert abs(copy.module.load_policy(copy.train().dir)([9.0], deterministic=False)) <= 0.01
+    assert abs(copy.module.load_policy(copy.train().folder)([9.0], deterministic=False)) <= 0.01
 
 
 def test_grad_is_the_gradient(edited):
@@ -276,34 +309,65 @@ def test_new_loss_term_and_its_chart(script, edited, train):
     assert penalty < squared_weights(copy, train(PROBE).agent)
     run = copy.train(**first_charts(script))
     expected = pytest.approx(squared_weights(copy, run.agent), rel=0.02)
-    assert charts(run.dir)["losses/penalty"] == [expected]
+    assert charts(run.folder)["losses/penalty"] == [expected]
 
 
 def test_shaped_rewards_leave_returns_raw(edited, spy):
     copy = edited(editing.small_rewards)
     experience = type(copy.train_with_a_stop().experience)
-    rewards = spy(experience, "add", lambda arguments, _: arguments[1].rewards.item())
+    steps = spy(experience, "add", lambda arguments, _: arguments[1])
     run = copy.train({"lengths": [5], "rewards": [10]}, eval_episodes=1)
-    assert set(rewards) == {0.25}
-    assert set(charts(run.dir)["charts/episodic_return"]) == {50}
-    assert run.results["eval"] == {"deterministic": [50], "stochastic": [50]}
+    assert {step.rewards.item() for step in steps if step.valid} == {0.25}
+    assert set(charts(run.folder)["charts/episodic_return"]) == {50}
+    assert run.agent.results["eval"] == {"deterministic": [50], "stochastic": [50]}
+
+
+@one_of_each
+def test_normalize_observation_is_refused(edited):
+    copy = edited(editing.normalize_observation)
+    with pytest.raises(copy.module.RunError, match="NormalizeObservation"):
+        copy.train()
+
+
+def check_cost_critic(copy):
+    assert [0, 0.5] in copy.module.COSTS
+    guesses = copy.run.agent.cost_critic.weight.flatten().tolist()
+    assert guesses == pytest.approx([0, 0.5], abs=0.05)
 
 
 def test_second_critic_learns_from_info(edited):
-    copy, costly = edited(editing.cost_critic), dict(env_id="editing:Costly-v0", num_envs=2)
-    critic = copy.train(async_envs=True, **costly).agent.cost_critic
-    from_workers = copy.module.COSTS.copy()
-    assert [0, 0.5] in from_workers
-    assert critic.weight.flatten().tolist() == pytest.approx([0, 0.5], abs=0.05)
-    copy.train_with_a_stop(**costly)
-    assert copy.module.COSTS[-len(from_workers) :] == from_workers
+    copy = edited(editing.cost_critic)
+    copy.train_with_a_stop(env_id="costs:Costly-v0", num_envs=2)
+    check_cost_critic(copy)
 
 
+@one_of_each
+def test_second_critic_learns_from_the_info_of_workers(edited):
+    copy = edited(editing.cost_critic)
+    copy.train(env_id="costs:Costly-v0", num_envs=2, async_envs=True)
+    check_cost_critic(copy)
+
+
+@only(dqn)
+def test_new_setting_may_be_negative(edited):
+    last = "torch's CPU threads\n"
+    copy = edited(lambda source: source.replace(last, f"{last}    floor: float = -1.0\n"))
+    assert checkpoint(copy.train().folder)["args"]["floor"] == -1
+
+
+@one_of_each
 def test_subclass_of_args(edited):
     copy = edited(editing.args_subclass)
     run = copy.train_with_a_stop(width=3, eval_episodes=1)
-    assert run.args.width == checkpoint(run.dir)["args"]["width"] == 3
-    assert copy.module.load_policy(run.dir).agent.extra.out_features == 3
+    assert run.agent.args.width == checkpoint(run.folder)["args"]["width"] == 3
+    assert copy.module.load_policy(run.folder).agent.extra.out_features == 3
+
+
+@one_of_each
+@pytest.mark.parametrize("subclass", [[], [editing.args_subclass]], ids=["Args", "subclass"])
+def test_post_init_runs(edited, subclass):
+    run = edited(*subclass, editing.post_init).train_with_a_stop(seed=5)
+    assert checkpoint(run.folder)["args"]["hidden_sizes"] == (5, 5)
 
 
 @only(dqn)
@@ -344,7 +408,7 @@ def test_edits_hold_under_compile(script, edited, pieces, request, capsys):
     copy = edited(
         *layers, *learning, editing.small_rewards, editing.cost_critic, editing.args_subclass
     )
-    changes = ending_on_a_target_copy(script) | dict(env_id="editing:Costly-v0", width=3)
+    changes = ending_on_a_target_copy(script) | dict(env_id="costs:Costly-v0", width=3)
     if script is sac:  # batch norm magnifies rounding, update by update
         changes["updates_per_timestep"] = 0.25
     plain, fast = copy.train(**changes), copy.train(compile=True, **changes)
@@ -356,7 +420,7 @@ def test_edits_hold_under_compile(script, edited, pieces, request, capsys):
         check_new_parts(fast.agent)
     close = partial(torch.testing.assert_close, rtol=1e-2, atol=1e-4)
     close(*(run.agent.charts["losses/penalty"] for run in (fast, plain)))
-    close(weights(fast.dir), weights(plain.dir))
+    close(weights(fast.folder), weights(plain.folder))
     for run in (plain, fast):
-        copy.train(resume=run.dir, total_timesteps=72, compile=False)
-    close(weights(fast.dir), weights(plain.dir))
+        copy.train(resume=run.folder, total_timesteps=72, compile=False)
+    close(weights(fast.folder), weights(plain.folder))

@@ -1,51 +1,39 @@
-"""The worked edits of ppo_continuous.py: a limit on costs, and cloning before PPO starts."""
+"""The worked edits of ppo_continuous.py: a limit on costs, cloning, and pink noise."""
 
 import gymnasium as gym
 import minari
 import numpy as np
 import pytest
-from gymnasium import spaces
 from minari.data_collector import EpisodeBuffer
 
 import ppo_continuous
+from costs import Throttle
 from harness import checkpoint
 
 SMALL = dict(hidden_sizes=(16,), num_minibatches=2, update_epochs=4, num_steps=200, num_envs=4)
+ONE_ROLLOUT = dict(num_steps=8_000, total_timesteps=8_000)
 
 
-class Throttle(gym.Env):
-    """Five steps. More throttle pays more, but ever less so, and all of it is a cost."""
-
-    observation_space, action_space = spaces.Box(0, 5, (1,)), spaces.Box(0, 1, (1,))
-
-    def reset(self, *, seed=None, options=None):
-        self.steps = 0
-        return [0], {}
-
-    def step(self, action):
-        self.steps += 1
-        reward = 2.5 * action[0] - action[0] ** 2
-        return [self.steps], reward, self.steps == 5, False, {"cost": action[0]}
+def mean_cost(policy):
+    """Of an episode of Throttle, whose cost is its action, as the policy explores."""
+    return sum(policy([step], deterministic=False)[0] for step in [*range(5)] * 100) / 100
 
 
-def test_lagrangian_keeps_a_limit_that_ppo_breaks_across_a_resume(patched):
-    def cost(results):
-        return np.mean(results["measures"]["stochastic"]["cost"]["sum"])
-
-    settings = SMALL | dict(learning_rate=5e-3, total_timesteps=12_000, eval_episodes=50, gamma=0.9)
-    plain = ppo_continuous.Args(**settings | dict(total_timesteps=3_000))
-    assert cost(ppo_continuous.train(plain, make_env=Throttle)) > 4
+def test_lagrangian_keeps_a_limit_that_ppo_breaks_across_a_resume(patched, spy):
+    settings = SMALL | dict(learning_rate=5e-3, total_timesteps=12_000, eval_episodes=1, gamma=0.9)
+    plain = ppo_continuous.Args(**settings | dict(total_timesteps=3_000, run_dir="plain"))
+    ppo_continuous.train(plain, make_env=Throttle)
+    assert mean_cost(ppo_continuous.load_policy("plain")) > 4
 
     script = patched("lagrangian", "ppo_continuous")
     args = script.Args(**settings, cost_limit=1.5, run_dir="a", eval_frequency=6_000)
     script.train(args, on_evaluation=lambda *_: True, make_env=Throttle)
-    halfway = checkpoint("a")["others"]["multiplier"]
-    multipliers, update = [], script.Agent.update_multiplier
-    script.Agent.update_multiplier = lambda x: (multipliers.append(x.multiplier), update(x))
-    results = script.train(script.Args(resume="a"), make_env=Throttle)
-    assert multipliers[0] == halfway > 0.5
-    assert np.ptp(multipliers) < 0.3  # undamped, it swings between 0 and 2
-    assert 1.2 < cost(results) < 1.5 * 1.1
+    halfway = checkpoint("a")["attributes"]["multiplier"]
+    multipliers = spy(script.Agent, "update", lambda arguments, _: arguments[0].multiplier)
+    script.train(script.Args(resume="a"), make_env=Throttle)
+    assert halfway > 0.5
+    assert np.ptp([halfway, *multipliers]) < 0.3  # undamped, it swings between 0 and 2
+    assert 1.2 < mean_cost(script.load_policy("a")) < 1.5 * 1.1
 
 
 def test_lagrangian_refuses_a_task_with_no_cost(patched):
@@ -81,14 +69,27 @@ def test_cloning_starts_near_the_demonstrators_score(patched, monkeypatch, tmp_p
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "datasets"))
     env, script = gym.make("Pendulum-v1"), patched("cloning", "ppo_continuous")
     minari.create_dataset_from_buffers("swing-v0", [recorded(env, i) for i in range(40)], env)
-    seeds = script.derive_seeds(10, 1, script.EVALUATION_ENVS)
+    seeds = range(script.EVALUATION_SEED, script.EVALUATION_SEED + 10)
     demonstrator = np.mean([sum(recorded(env, seed).rewards) for seed in seeds])
 
     clones = spy(script, "clone")
     results = script.train(script.Args(dataset="swing-v0", total_timesteps=2_048, run_dir="a"))
     assert demonstrator > -200  # where an untrained policy has about -1,200
     assert np.mean(results["eval"]["deterministic"]) > demonstrator - 40
-    script.train(script.Args(resume="a", eval_episodes=0))
+    script.train(script.Args(resume="a", total_timesteps=2_100, eval_episodes=0))
     assert len(clones) == 1
     with pytest.raises(script.RunError, match="spaces"):
         script.train(script.Args(dataset="swing-v0", env_id="MountainCarContinuous-v0"))
+
+
+def test_pink_noise_finds_the_goal_that_independent_noise_misses(patched, spy):
+    script = patched("pink_noise", "ppo_continuous")
+    endings = spy(script.Rollout, "add", lambda arguments, _: arguments[1].terminated.sum())
+
+    def goals(**changes):
+        endings.clear()
+        task = dict(env_id="MountainCarContinuous-v0", num_envs=8, eval_episodes=0)
+        script.train(script.Args(**SMALL | task | changes | ONE_ROLLOUT))
+        return sum(endings)
+
+    assert goals(pink_noise=True) > goals() == 0

@@ -1,6 +1,5 @@
 """The README's recipes, run from its own text on smaller budgets."""
 
-import json
 import re
 import shlex
 import sys
@@ -11,7 +10,7 @@ import optuna
 import pytest
 
 import sac
-from harness import ROOT, SMALL, checkpoint, flags
+from harness import ROOT, SMALL, checkpoint, flags, results
 from onefile_rl import export
 
 README = (ROOT / "README.md").read_text("utf-8")
@@ -40,10 +39,11 @@ def test_own_environment_is_trained_evaluated_and_resumed(main, monkeypatch, cap
     main(*start, *flags(QUICK))
     capsys.readouterr()
     main(*score)
-    assert "After 48 timesteps" in capsys.readouterr().out
+    (trained,) = results("runs/moon")["eval"]["deterministic"]
+    assert f"{trained:.2f}" in capsys.readouterr().out
     main(*(word.replace("25_000", "64") for word in resume))
     saved = checkpoint("runs/moon")
-    assert (saved["global_step"], saved["args"]["env_kwargs"]) == (64, {"g": 1.6})
+    assert (saved["attributes"]["timesteps"], saved["args"]["env_kwargs"]) == (64, {"g": 1.6})
     main(*tune)
     assert checkpoint("runs/mars")["args"]["env_kwargs"] == {"g": 3.7}
 
@@ -64,9 +64,9 @@ def test_study_prunes_and_names_its_best_policy(monkeypatch, capsys):
     assert [trial.state.name for trial in study.trials] == ["COMPLETE", "PRUNED", "COMPLETE"]
     for trial, end in zip(study.trials, [48, 24, 48], strict=True):
         folder = Path("runs/study", str(trial.number))
-        saved, results = checkpoint(folder), json.loads((folder / "results.json").read_bytes())
-        assert saved["global_step"] == trial.last_step == end
+        saved = checkpoint(folder)
+        assert saved["attributes"]["timesteps"] == trial.last_step == end
         assert trial.params.items() <= saved["args"].items()
-        assert [trial.value] == results["eval"]["deterministic"]
+        assert [trial.value] == results(folder)["eval"]["deterministic"]
     best = sac.load_policy(capsys.readouterr().out.split()[-1])
     assert best.agent.args.q_lr == study.best_params["q_lr"]

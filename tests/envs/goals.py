@@ -11,11 +11,12 @@ class Reach(gym.Env):
     point = spaces.Box(-5, 5, (2,))
     observation_space = spaces.Dict(achieved_goal=point, desired_goal=point)
     action_space = spaces.Box(-1, 1, (2,))
+    info = {}  # of a reset
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
         self.position, self.goal, self.count = np.zeros(2), self.np_random.uniform(-2, 2, 2), 0
-        return {"achieved_goal": self.position, "desired_goal": self.goal}, {}
+        return {"achieved_goal": self.position, "desired_goal": self.goal}, self.info
 
     def step(self, action):
         self.position, self.count = self.position + action, self.count + 1
