@@ -29,12 +29,8 @@ def new_settings(algorithm: str, old: dict[str, Any]) -> dict[str, Any]:
         settings["env_id"] = f"make_env:{DEFAULT_IDS[algorithm]}"
     if has_held_out(old) and fits_held_out(algorithm, old):
         settings["env_id"] = HELD_OUT
-        settings["env_kwargs"] = {
-            "id": old["env_id"],
-            "kwargs": old["env_kwargs"],
-            "eval_id": old["eval_env_id"] or old["env_id"],
-            "eval_kwargs": merged(old["env_kwargs"], old["eval_env_kwargs"]),
-        }
+        names = ("env_id", "env_kwargs", "eval_env_id", "eval_env_kwargs")
+        settings["env_kwargs"] = {name: old[name] for name in names}
     return settings
 
 
@@ -60,17 +56,10 @@ def has_held_out(old: dict[str, Any]) -> bool:
 
 def fits_held_out(algorithm: str, old: dict[str, Any]) -> bool:
     """The wrapper builds single environments by gym.make, and none that a script itself builds."""
-    special = ("make_env", "external_env:", "CartPoleNoVel-v1", "PendulumNoVel-v1")
+    special = ("make_env", "external_env:", "MinAtar/", "CartPoleNoVel-v1", "PendulumNoVel-v1")
     ids = [old["env_id"], old["eval_env_id"] or old["env_id"]]
     by_script = any(x.startswith(special) or is_atari(algorithm, x) for x in ids)
     return not (by_script or old["native_envs"])
-
-
-def merged(old: Any, new: Any) -> Any:
-    """`new`, with whichever keys of `old` it does not name, at every depth."""
-    if isinstance(old, dict) and isinstance(new, dict):
-        return old | {key: merged(old.get(key), value) for key, value in new.items()}
-    return new
 
 
 def is_atari(algorithm: str, env_id: str) -> bool:
