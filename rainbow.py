@@ -50,11 +50,13 @@ from importlib.util import find_spec
 from itertools import pairwise
 from math import ceil, inf, sqrt
 from numbers import Integral
-from os import devnull, fsync
+from os import fsync
 from pathlib import Path
+from shlex import quote
 from signal import SIG_IGN, getsignal, raise_signal
 from statistics import fmean
 from time import monotonic, time_ns
+from traceback import walk_stack
 from typing import Any, Literal, NamedTuple
 
 import gymnasium as gym
@@ -723,9 +725,8 @@ def without_outliers(readings: ndarray) -> ndarray:  # [B] -> [B]
     return readings.clip(middle - reach, middle + reach)
 
 
+# A mean and a spread that follow recent experience, and settle as a run goes on.
 class Scale(nn.Module):
-    """A mean and a spread that follow recent experience, and settle as a run goes on."""
-
     def __init__(self, shape: Sequence, std: float) -> None:
         super().__init__()
         self.count = nn.Buffer(torch.zeros(()))  # of measurements
@@ -736,14 +737,13 @@ class Scale(nn.Module):
         share = 4 / (4 + self.count)  # the earlier half of a run ends up with 1/16 in all
         shift = self.mean.new_tensor(mean) - self.mean
         variance = (self.std**2 + share * shift**2).lerp(shift.new_tensor(variance), share)
-        self.mean.add_(share * shift)
+        self.mean += share * shift  # type: ignore[misc]
         self.std.copy_(variance.sqrt().maximum(1e-6 * abs(self.mean) + 1e-8))  # above rounding
-        self.count.add_(1)
+        self.count += 1  # type: ignore[misc]
 
 
+# The units in which values are learned: a network gives (value - mean) / unit.
 class ValueScale(Scale):
-    """The units in which values are learned: a network gives (value - mean) / unit."""
-
     def __init__(self, output_layers: list) -> None:
         super().__init__((), OUTPUT_STD)
         self.output_layers = output_layers
@@ -786,9 +786,8 @@ class ValueScale(Scale):
         return rewards / weights
 
 
+# Standardises each number on its own, or each channel of an image of bytes.
 class Normalizer(Scale):
-    """Standardises each number on its own, or each channel of an image of bytes."""
-
     def forward(self, x: Tensor) -> Tensor:
         if self.std.ndim == 0:  # --no-norm-obs
             return x / self.std
@@ -828,7 +827,7 @@ def as_images(frames: Tensor, box: Any) -> Tensor:  # [B, frames, size] -> [B, f
     first, middle, last = shape = (1, *box.shape)[-3:]
     images = frames.unflatten(2, shape)
     # Two equal neighbours are the height and width. Otherwise, the shorter end is the channels.
-    if first == middle or middle != last <= first:
+    if first == middle or (middle != last and first >= last):
         images = images.movedim(4, 2)
     return images.flatten(1, 2).contiguous(memory_format=torch.channels_last)  # faster
 
@@ -844,9 +843,8 @@ def convolutions(args: Args, images: Tensor) -> nn.Sequential:
     return layers.append(nn.Flatten())
 
 
+# A flat observation to features: it is standardised, and any image in it is convolved.
 class Encoder(nn.Module):
-    """A flat observation to features: it is standardised, and any image in it is convolved."""
-
     def __init__(self, args: Args, task: "Task") -> None:
         super().__init__()
         self.spaces = task.parts
@@ -859,8 +857,8 @@ class Encoder(nn.Module):
         for space, x in zip(task.parts, self.split(blank)):
             shape = x.shape[1:]
             brightest = 1.0
-            if x.ndim == 4 and 1 < space.high.max() < 1e30:
-                brightest = float(space.high.max())
+            if x.ndim == 4 and 1 < (high := space.high.max()) < 1e30:
+                brightest = float(high)
             if x.ndim == 4 and is_bytes(space):  # floats may be a table, of prices and volumes
                 shape = (shape[0], 1, 1)
             self.normalizers.append(Normalizer(shape if args.norm_obs else (), brightest))
@@ -993,7 +991,7 @@ def game_step(envs: "Environments", actions: Tensor) -> Step:
     if envs.args.clip_rewards:
         step = step._replace(rewards=step.rewards.clip(-1, 1))
     if envs.args.terminal_on_life_loss:  # the episode goes on: a reset would restart the game
-        step = step._replace(terminated=step.terminated | (envs.infos.get("lives", 0) < lives))
+        step.terminated[step.valid & (envs.infos.get("lives", 0) < lives)] = True
     return step
 
 
@@ -1040,13 +1038,21 @@ def require(holds: Any, message: str) -> None:
         raise RunError(message)
 
 
+def say(*words: Any) -> None:
+    with suppress(OSError):  # the reader may be gone, as after `| head`
+        print(*words, flush=True)
+
+
 # ---- Filling and checking the settings -----------------------------------------------------------
 
 NOT_SAVED = "run_dir resume auto_resume same_task evaluate device".split()
-# Patterns of names. A number must be finite, and 0 or more unless it is SIGNED.
-SIGNED = r"v_min|v_max|entropy"
-SHARES = r"(gamma|lambda|tau|beta1?|_e|fraction|exponent)$"
-POSITIVE = r"num_|(size|lr|rate|std|_norm|delta|steps?|epochs|stack|length|[nk]_frequency)$"
+RANGES = {  # by the ends of the settings' names
+    r"(gamma|lambda|tau|beta1?|_e|fraction|exponent)$": (0, 1),
+    r"(size|steps|n_step|envs|batches|epochs|stack|length|threads|[nk]_frequency)$": (1, 1e30),
+    r"(lr|rate|std|_norm|delta|horizon|clip_coef|per_timestep)$": (1e-30, 1e30),
+    r"entropy_per_dimension$": (-1e30, 0.69),  # no policy on [-1, 1] has more than ln 2
+    r"(coef|decay|eps|alpha|_kl|starts|episodes|frequency)$": (0, 1e30),
+}
 
 
 def plain(value: Any) -> Any:  # as a checkpoint can hold it
@@ -1080,10 +1086,9 @@ def settings_of(args: Args) -> dict:
 
 def checked(args: Args, make: Any) -> Args:
     for name, value in settings_of(args).items():
-        if type(value) in (int, float) and not re.match(SIGNED, name):
-            highest = 1 if re.search(SHARES, name) else 1e30
-            lowest = 1e-30 if re.search(POSITIVE, name) else 0
-            require(lowest <= value <= highest, f"{name} is {value}, which is out of range.")
+        for pattern, (low, high) in RANGES.items():
+            if re.search(pattern, name) and type(value) in (int, float):
+                require(low <= value <= high, f"{name} must be from {low} to {high}.")
     folders = {args.run_dir, args.resume, args.evaluate} - {None}
     require(len(folders) < 2, "Give one of --run-dir, --resume and --evaluate. To branch, copy.")
     env_id = args.env_id
@@ -1124,9 +1129,7 @@ def batched(space: Any, rows: list) -> Any:  # a wrong shape or kind of number i
     return concatenate(space, rows, create_empty_array(space, len(rows)))  # type: ignore
 
 
-class Task:
-    """Between an environment's spaces and the agent's flat arrays."""
-
+class Task:  # between an environment's spaces and the agent's flat arrays
     def __init__(self, args: Args, observation_space: Any, action_space: Any) -> None:
         self.args = args
         self.spaces = [observation_space, action_space]
@@ -1182,9 +1185,7 @@ def gym_make(args: Args, **defaults: Any) -> Any:
     return gym.make(name, **kwargs)
 
 
-class Single(gym.Wrapper):
-    """One of the environments that gymnasium batches."""
-
+class Single(gym.Wrapper):  # one of the environments that gymnasium batches
     def reset(self, *, seed: Any = None, options: Any = None) -> tuple:
         if seed:  # or forked workers would all draw the same global numbers
             seed_process(seed)
@@ -1197,19 +1198,16 @@ class Single(gym.Wrapper):
         return observation, np.asarray(reward).item(), *flags, info
 
 
+# Steps a gymnasium vector environment, which spends the step after an ending on a reset. With
+# info["discard_step"], an outcome is lost if the episode ends, and otherwise still to come.
 class Environments(Task):
-    """Steps a gymnasium vector environment, which spends the step after an ending on a reset.
-
-    With info["discard_step"], an outcome is lost if the episode ends, and otherwise still to come.
-    """
-
     def __init__(self, args: Args, make: Any, stack: ExitStack) -> None:
         make = make or partial(make_env, args)
         vector = self.first = make()
+        makers = [lambda: Single(make())] * args.num_envs
         if args.async_envs:
             vector.close()
             # Shared memory would cast observations in silence, and a daemon can start no process.
-            makers = [lambda: Single(make())] * args.num_envs
             vector = AsyncVectorEnv(makers, shared_memory=False, daemon=False)
             for worker in vector.processes:  # if one has died, `close` leaves the others
                 stack.callback(worker.terminate)
@@ -1217,14 +1215,14 @@ class Environments(Task):
         elif isinstance(vector, VectorEnv):
             stack.callback(vector.close)
         else:
+            makers[0] = partial(Single, vector)
             try:
-                singles = [vector] + [make() for _ in range(1, args.num_envs)]
+                vector = SyncVectorEnv(makers, copy=False)
             except Exception as error:
                 error.add_note("If only one of this environment can exist, give --num-envs 1.")
                 raise
-            vector = SyncVectorEnv([partial(Single, env) for env in singles], copy=False)
             stack.callback(vector.close)
-            distinct = {env.unwrapped for env in singles}
+            distinct = {env.unwrapped for env in vector.envs}
             require(len(distinct) == args.num_envs, "make_env must build a new one at each call.")
         require("NormalizeObs" not in str(self.first), "A run cannot save NormalizeObservation.")
         require("Next" in repr(vector.metadata.get("autoreset_mode", "Next")), OTHER_AUTORESET)
@@ -1283,8 +1281,8 @@ def fixed_randomness(device: str) -> Iterator:
 
 def play(agent: Any, envs: Environments, deterministic: bool) -> list:
     # Each episode's return, and if it was cut. A row gives one in a round, short or long.
-    limit = getattr(envs.first.spec, "max_episode_steps", None)
-    limit = limit or max(envs.args.eval_max_steps, 2 * agent.results["longest_episode"])
+    registered = getattr(envs.first.spec, "max_episode_steps", None)
+    limit = registered or max(envs.args.eval_max_steps, 2 * agent.results["longest_episode"])
     episodes: dict = {}
     seed = EVALUATION_SEED
     while wanted := (envs.args.eval_episodes or 10) - len(episodes):
@@ -1309,7 +1307,7 @@ def score(agent: Agent, envs: Environments) -> dict:
         with fixed_randomness(agent.args.device):
             episodes = play(agent, envs, mode == "deterministic")
         returns[mode], cut[mode] = map(list, zip(*episodes))
-        print(f"{mode} return {fmean(returns[mode]):.2f}; episodes cut:", sum(cut[mode]))
+        say(f"{mode} return {fmean(returns[mode]):.2f}; episodes cut:", sum(cut[mode]))
     return dict(global_step=agent.timesteps, eval=returns, cut=cut)
 
 
@@ -1317,7 +1315,7 @@ def evaluate(args: Args, make_env: Any = None) -> dict:
     """Play the policy that is saved in `args.evaluate` both ways, and give the returns."""
     args = checked(replace(args, num_envs=1, async_envs=False), make_env)
     saved = load(args.evaluate)
-    with ExitStack() as stack:
+    with chdir("."), ExitStack() as stack:
         envs = Environments(args, make_env, stack)
         return score(saved_agent(envs, saved), envs)["eval"]
 
@@ -1347,7 +1345,10 @@ def load(folder: Any, name: str = "policy.pt") -> dict:
     except Exception as error:
         raise RunError(f"{path} is missing or damaged.") from error
     require(saved["algorithm"] == ALGORITHM, f"That is a run of {saved['algorithm']}.py.")
-    require(saved["format"] == FORMAT, f'In another format. Run: onefile-rl-upgrade "{folder}"')
+    require(
+        saved["format"] == FORMAT,
+        f"In another format. Run: onefile-rl-upgrade {quote(str(folder))}",
+    )
     return saved
 
 
@@ -1357,7 +1358,7 @@ def state_of(name: str, held: Any) -> Any:
         return held.state_dict()
     try:
         if not isinstance(held, Tensor):  # in a list, it would come back as an untrained copy
-            json.dumps(plain(held))
+            json.dumps(plain(held), skipkeys=True)
     except TypeError as error:
         raise RunError(
             f"{name} cannot be saved. Make it plain data, a tensor or a module."
@@ -1451,9 +1452,7 @@ def built(description: tuple) -> Any:
 
 
 @dataclass
-class Run:
-    """A run's folder. It charts, saves and evaluates whenever those fall due."""
-
+class Run:  # it charts, saves and evaluates whenever those fall due
     folder: Path
     envs: Environments
     eval_envs: Environments
@@ -1473,19 +1472,19 @@ class Run:
         before = results["global_step"]
         results.update(global_step=now, updates=agent.updates, eval={}, cut={})
         results["train_seconds"] += monotonic() - self.clock
+        points = {}
         ended = step.dones & step.valid
-        if lengths := envs.lengths[ended].tolist():
+        if lengths := envs.lengths[ended].tolist():  # a chart has one point to a timestep
             results["longest_episode"] = max(results["longest_episode"], *lengths)
-            self.chart("charts/episodic_return", fmean(envs.returns[ended]), now)
-            self.chart("charts/episodic_length", fmean(lengths), now)
+            points["charts/episodic_return"] = fmean(envs.returns[ended])
+            points["charts/episodic_length"] = fmean(lengths)
             for key, values in envs.infos.items():
                 with suppress(Exception):  # it is no number, or these episodes lack it
-                    given = envs.infos.get(f"_{key}", key[0] != "_")  # gymnasium's mask for it
-                    self.chart(f"info/{key}", fmean(values[ended & given]), now)
+                    points[f"info/{key}"] = fmean(values[ended & envs.infos[f"_{key}"]])
         if now // 1000 > before // 1000:
-            self.chart("charts/SPS", now / results["train_seconds"], now)
-            for name, value in agent.charts.items():
-                self.chart(name, value, now)
+            points |= agent.charts | {"charts/SPS": now / results["train_seconds"]}
+        for name, value in points.items():
+            self.chart(name, value, now)
         if self.clock > self.next_save:
             self.save()
         period = agent.args.eval_frequency
@@ -1523,16 +1522,16 @@ class Run:
         rest = dict(experience=self.experience.state_dict(), random=torch.get_rng_state())
         write(self.folder / "checkpoint.pt", snapshot(self.agent, self.envs, ()) | rest)
         self.publish(self.folder)
-        print("Saved timestep", self.agent.timesteps, "in", self.folder, flush=True)
+        say("Saved timestep", self.agent.timesteps, "in", self.folder)
         # Every 30 seconds, or less often if saving would take over a twentieth of the time.
         self.next_save = started + max(30, 20 * (monotonic() - started))
 
 
 def note_signal(number: int, frame: Any) -> None:
-    # The first waits for the next step. A second does not, as the environment may be blocked.
-    if SIGNALS:
+    # A stop waits for the next step, but a second signal does not wait for a blocked environment.
+    if SIGNALS and any("Environments." in x.f_code.co_qualname for x, _ in walk_stack(frame)):
         raise KeyboardInterrupt
-    SIGNALS.append(number)
+    SIGNALS[:] = [number]
 
 
 def pass_signal_on() -> None:
@@ -1547,7 +1546,7 @@ def pass_signal_on() -> None:
 def started(args: Args, kind: Any, on_evaluation: Any, make: Any) -> Iterator:
     # Build the environments, the agent and its experience, and save them however the run ends.
     args = checked(args, make)
-    print(args)
+    say(args)
     name = re.sub(r"[^\w-]", "-", f"{args.env_id}__{ALGORITHM}__{args.seed}__{time_ns()}")
     folder = Path(args.resume or args.run_dir or f"runs/{name}").expanduser().absolute()
     with chdir("."), ExitStack() as stack, suppress(Stop):  # a simulator may change the folder
@@ -1570,14 +1569,16 @@ def started(args: Args, kind: Any, on_evaluation: Any, make: Any) -> Iterator:
             )
         seed_process(args.seed)
         torch.set_num_threads(1)  # with more, a forked worker would hang in torch
+        eval_args = replace(args, num_envs=1, async_envs=False)
         envs = eval_envs = Environments(args, make, stack)
         if args.eval_frequency or args.async_envs:
-            eval_envs = Environments(replace(args, num_envs=1, async_envs=False), make, stack)
+            eval_envs = Environments(eval_args, make, stack)
         torch.set_num_threads(args.threads)
         agent: Any = saved_agent(envs, saved) if saved["args"] else Agent(args, envs)
         experience = kind(args, envs)
         now = agent.timesteps
         envs.reset(seed_process(args.seed, now))
+        seed_process(args.seed, now)  # the same streams, whether or not they are in this process
         if args.resume:
             experience.load_state_dict(saved["experience"])
             torch.set_rng_state(saved["random"].clone())
@@ -1586,11 +1587,10 @@ def started(args: Args, kind: Any, on_evaluation: Any, make: Any) -> Iterator:
             if args.init_from:
                 explore_anew(agent)
         del saved  # Windows cannot replace a file that is mapped
-        source = Path(globals().get("__file__", devnull)).read_bytes()  # a notebook has none
+        source = Path(__file__).read_bytes()
         if source not in map(Path.read_bytes, folder.glob("script*.py")):
-            name = f"script-{now}.py" if now else "script.py"
-            (folder / name).write_bytes(source)
-            print("This script is new to the run, and is kept as", name)
+            say("This script is new to the run, so a copy is kept in its folder.")
+            (folder / (f"script-{now}.py" if now else "script.py")).write_bytes(source)
         writer = stack.enter_context(SummaryWriter(folder, purge_step=now + 1))
         run = Run(folder, envs, eval_envs, agent, experience, on_evaluation, writer.add_scalar)
         for name in "SIGINT SIGTERM SIGHUP SIGUSR1 SIGUSR2".split():
@@ -1613,9 +1613,8 @@ def started(args: Args, kind: Any, on_evaluation: Any, make: Any) -> Iterator:
 # ---- Actions, and a trained policy ---------------------------------------------------------------
 
 
+# Between the agent's actions, 0 to n - 1, and the environment's own.
 class Actions:
-    """Between the agent's actions, 0 to n - 1, and the environment's own."""
-
     def __init__(self, space: Any) -> None:
         others = (
             "sac.py or ppo_continuous.py for Boxes, and else ppo_discrete.py or ppo_recurrent.py"
@@ -1669,7 +1668,7 @@ load_policy = Policy
 
 
 def whole_number(word: str) -> int:
-    return int(float(word)) if re.fullmatch(r"\d+e\d+", word) else int(word)
+    return int(f"{float(word):.17g}")  # as in 1e6, but not 1.5
 
 
 def parser_for(flag: Any) -> Any:
