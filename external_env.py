@@ -6,7 +6,8 @@
 
 A Box takes "low" and "high" as numbers or lists; observations may leave them out. The other types
 are MultiDiscrete ("nvec"), MultiBinary ("n") and Dict ("spaces", a description for each name).
-After "timeout" seconds (default 600) with no call from any simulator, the run is saved and stops.
+After "timeout" seconds (default 600) with no call from any simulator, the run is saved and stops
+with an error. While the learner waits, it takes a second Ctrl-C to save the run and stop.
 "max_episode_steps" is a time limit on the learner's side.
 
 The server listens on 127.0.0.1 unless "host" is given. Whoever can reach the port can feed the run,
@@ -22,8 +23,8 @@ A simulator POSTs application/json, of at most 4 MiB:
     /end_episode     {episode_id, observation[, truncated, info]}  ->  {}
 
 - /log_action says that the simulator took an action of its own, and mixes freely with /get_action.
-  dqn, rainbow and sac learn from that action, which reaches them as info["action_taken"]. PPO
-  refuses a logged action that is not its own.
+  dqn, rainbow and sac learn from that action, which reaches them as
+  info["onefile_rl/action_taken"]. PPO refuses any logged action, and its run stops.
 - Send "truncated": true (default false) when a time limit ended the episode.
 - "info" is an object. Its first 100 numbers and booleans are charted. The rest is ignored, and so
   is a name that starts with an underscore.
@@ -89,9 +90,10 @@ while time.time() - last_episode < 60:  # after a minute without a learner, the 
         time.sleep(0.2)
 ```
 
-In Python, `gym.make` gives one place (ExternalEnv) and `gym.make_vec` gives several (Fleet). Server
-threads check calls and add up rewards. Every other call waits until `reset` or `step` takes it, so
-a fast simulator cannot run ahead.
+A script always gets a Fleet, the vector environment that `gym.make_vec` gives, even for one place.
+For other learners, `gym.make` gives one place as a plain environment (ExternalEnv). Server threads
+check calls and add up rewards. Every other call waits until `reset` or `step` takes it, so a fast
+simulator cannot run ahead.
 """
 
 import copy
@@ -154,7 +156,7 @@ class Fleet(gym.vector.VectorEnv):
     A place with none, because it is empty or its simulator is busy, gives info["discard_step"] and
     no ending. Only the first action for an observation is sent. If a new episode takes the place in
     the middle of a step, that step is lost: it gives info["discard_step"], and is truncated.
-    After /log_action, the action is ignored, and the simulator's is info["action_taken"].
+    After /log_action, the action is ignored, and the simulator's is info[ACTION_TAKEN].
     """
 
     metadata = {"autoreset_mode": gym.vector.AutoresetMode.NEXT_STEP}
@@ -490,7 +492,7 @@ def parse_info(info: Any) -> dict[str, float]:
         if isinstance(value, int | float) and abs(value) <= LARGEST
         if len(name) <= 200 and name.isprintable()
         if not name.startswith("_")  # in a vector environment's infos, these are the masks
-        if name not in ("discard_step", ACTION_TAKEN, "action_mask")
+        if name not in ("discard_step", ACTION_TAKEN, "action_mask", "final_obs")
     )
     return dict(islice(numbers, MAX_INFO_NUMBERS))
 
@@ -838,7 +840,7 @@ class Handler(BaseHTTPRequestHandler):
             super().finish()
 
     def log_message(self, format: str, *args: Any) -> None:
-        """The progress bar has the terminal."""
+        """A line for each call would bury the learner's own."""
 
 
 gym.register(
