@@ -28,9 +28,10 @@ Unlike the paper:
   (Replay.add).
 - Adam with a clipped gradient replaces RMSProp, and ε falls over a share of the budget.
 - Outside the game presets, observations and values are scaled, so that a task may be in any units
-  (the second part). The error is clipped loosely, or a rare goal or crash would be ignored.
+  (the second part). The error is clipped loosely, as a tight clip ignores a rare goal or crash.
 - Except on Atari, the rate falls to zero, so that the last policy is a settled one, and there is
-  a LayerNorm (as in PQN, Gallici et al. 2024), or values can diverge.
+  a LayerNorm (as in PQN, Gallici et al. 2024), without which values can diverge. MinAtar's preset
+  has weight decay.
 
 --preset atari takes rainbow.py's rate, warm-up, target period and final ε, not the paper's, so
 that the two differ by Rainbow's components and little else.
@@ -111,7 +112,7 @@ class Args(metaclass=Layered):
     adam_eps: float = 1e-8  # Adam's ε
     weight_decay: float = 0.0  # a step shrinks every weight by this times the learning rate
     max_grad_norm: float = 10.0  # longer gradients are scaled down to this norm
-    huber_delta: float = 300.0  # the loss is squared up to this error, 10 spreads of the returns
+    huber_delta: float = 300.0  # the loss is squared up to this error; returns have a spread of 30
     start_e: float = 1.0  # chance of a random action at the start (ε)
     end_e: float = 0.05  # and after annealing
     exploration_fraction: float = 0.5  # share of the budget over which ε falls
@@ -254,7 +255,7 @@ class Agent(nn.Module):
         self.online: Any = q_network(args, task)
         self.target = deepcopy(self.online).requires_grad_(False)
         self.target[0].normalizers = self.online[0].normalizers  # one set of statistics for both
-        # These layers are refitted as the values' scale moves.
+        # When the values' scale moves, these layers are rescaled to keep them (Pop-Art).
         self.value_scale = ValueScale([self.online[-1], self.target[-1]])
         self.to(args.device).eval()  # except for the pass that it learns from
         adam: dict = dict(eps=args.adam_eps, weight_decay=args.weight_decay, fused=True)
@@ -274,7 +275,7 @@ class Agent(nn.Module):
         if not deterministic:
             draws = enumerate(torch.rand(count).tolist())
             explorers = [
-                row for row, x in draws if x < epsilon_at(args, self.timesteps, row, count)
+                row for row, draw in draws if draw < epsilon_at(args, self.timesteps, row, count)
             ]
         if len(explorers) == count:  # no need to ask the network
             qs = torch.empty(count, self.action_count)
@@ -331,12 +332,13 @@ class Step(NamedTuple):
     """One step of N environments, with a row for each. Their `info` is in `envs.infos`."""
 
     valid: ndarray  # the row is a transition, and not the reset that follows an ending
-    observations: ndarray  # flat
+    observations: ndarray  # flat; in a reset's row, the last one of the episode that ended
     actions: ndarray  # in the agent's units
     rewards: ndarray
     next_observations: ndarray  # at an episode's end, its true last observation
-    terminated: ndarray  # the action reached a terminal state: no bootstrap
-    dones: ndarray  # terminated, or cut short by a time limit
+    # No bootstrap. With --no-bootstrap-timelimit, `envs.step` sets it at a time limit too.
+    terminated: ndarray  # the action reached a terminal state or, if that counts, lost a life
+    dones: ndarray  # the episode is over, at a terminal state or at a time limit
 
 
 class Replay:
@@ -454,7 +456,7 @@ def train(args: Args, on_evaluation: Any = None, make_env: Any = None) -> dict:
         while agent.timesteps < args.total_timesteps:
             progress = agent.timesteps / args.total_timesteps
             actions = agent.act(envs.observations, allowed_actions(envs, envs.playing))
-            step = game_step(envs, actions)
+            step = game_step(envs, actions)  # `envs.step`, with any clipped rewards and lost lives
             replay.add(step, allowed_actions(envs, step.valid & ~step.terminated))
             for _ in step.valid.nonzero()[0]:  # one by one, so that --num-envs changes no schedule
                 agent.timesteps += 1
@@ -462,7 +464,7 @@ def train(args: Args, on_evaluation: Any = None, make_env: Any = None) -> dict:
                     if agent.timesteps % args.train_frequency == 0:
                         agent.update(replay, progress)
                     if agent.timesteps % args.target_network_frequency == 0:
-                        polyak_update(agent.target, agent.online, args.tau)
+                        polyak_update(agent.target, agent.online, args.tau)  # at τ = 1, a copy
             run.tick(step)  # charts, checkpoints and evaluations
     return agent.results
 
@@ -794,7 +796,7 @@ def settings_for(kind: Any, given: dict) -> dict:
     if given.get("auto_resume") and Path(given["run_dir"], "checkpoint.pt").expanduser().exists():
         given["resume"] = given["run_dir"]
     if folder := given.get("resume") or given.get("evaluate") or given.get("init_from"):
-        saved = load(folder)["args"]
+        saved = load(folder, "checkpoint.pt" if given.get("resume") else "policy.pt")["args"]
         if given.get("env_id") not in (None, saved["env_id"]) and not given.get("same_task"):
             saved["env_kwargs"] = {}  # they were another task's
         given = merged(saved, given)
@@ -993,7 +995,7 @@ def fixed_randomness(device: str) -> Iterator:
     # Draw the same numbers every time, and leave training's streams alone.
     numpy_state = np.random.get_state()
     python_state = random.getstate()
-    with torch.random.fork_rng([device] if "cuda" in device else []):
+    with torch.random.fork_rng([] if device == "cpu" else [device]):
         seed_process()
         yield
     np.random.set_state(numpy_state)
@@ -1050,8 +1052,9 @@ def write(path: Path, content: dict) -> None:
     # Write beside `path` and then rename, so that a crash leaves the old file whole.
     draft = path.with_suffix(".partial")
     try:
-        torch.save(content, draft)
-        with draft.open("ab") as file:
+        with draft.open("wb") as file:
+            torch.save(content, file)
+            file.flush()
             fsync(file)
         torch.load(draft, weights_only=True, mmap=True)  # find out now if it would not open
         draft.replace(path)
@@ -1099,12 +1102,12 @@ def restore(agent: Agent, name: str, state: Any) -> None:
         setattr(agent, name, state)
 
 
-def snapshot(agent: Agent, envs: Environments, leaving_out: Any) -> dict:
+def snapshot(agent: Agent, envs: Environments) -> dict:
     weights = agent.state_dict()
     require(all(x.isfinite().all() for x in weights.values()), "Non-finite weights: not saved.")
     attributes = {}
     for name, held in vars(agent).items():
-        if name not in (*vars(nn.Module()), "args", "charts") and not isinstance(held, leaving_out):
+        if name not in (*vars(nn.Module()), "args", "charts"):
             attributes[name] = state_of(name, held)
     observations = torch.tensor(envs.observations[:4])
     return dict(
@@ -1203,7 +1206,7 @@ class Run:  # it charts, saves and evaluates whenever those fall due
                 with suppress(Exception):  # it is no number, or these episodes lack it
                     points[f"info/{key}"] = fmean(values[ended & envs.infos[f"_{key}"]])
         if now // 1000 > before // 1000:
-            points |= agent.charts | {"charts/SPS": now / results["train_seconds"]}
+            points |= agent.charts
         for name, value in points.items():
             self.chart(name, value, now)
         if self.clock > self.next_save:
@@ -1224,6 +1227,7 @@ class Run:  # it charts, saves and evaluates whenever those fall due
         best = max(evaluations, key=lambda x: fmean(x["eval"]["deterministic"]))
         if best is scores and agent.args.eval_frequency:
             self.publish(self.folder / "best")
+            self.next_save = 0  # so that a resume knows of it
         self.publish(self.folder)
         if self.on_evaluation and self.on_evaluation(agent.timesteps, scores["eval"]):
             raise Stop
@@ -1231,7 +1235,7 @@ class Run:  # it charts, saves and evaluates whenever those fall due
     def publish(self, folder: Path) -> None:
         # Write the policy, with its settings and its results.
         folder.mkdir(exist_ok=True)
-        policy = snapshot(self.agent, self.envs, leaving_out=Optimizer)
+        policy = snapshot(self.agent, self.envs)
         write(folder / "policy.pt", policy)
         versions = dict(torch=torch.__version__, gymnasium=gym.__version__, numpy=np.__version__)
         about = dict(policy["args"], algorithm=ALGORITHM, versions=versions)
@@ -1241,7 +1245,7 @@ class Run:  # it charts, saves and evaluates whenever those fall due
     def save(self) -> None:
         started = monotonic()
         rest = dict(experience=self.experience.state_dict(), random=torch.get_rng_state())
-        write(self.folder / "checkpoint.pt", snapshot(self.agent, self.envs, ()) | rest)
+        write(self.folder / "checkpoint.pt", snapshot(self.agent, self.envs) | rest)
         self.publish(self.folder)
         say("Saved timestep", self.agent.timesteps, "in", self.folder)
         # Every 30 seconds, or less often if saving would take over a twentieth of the time.
@@ -1314,8 +1318,8 @@ def started(args: Args, kind: Any, on_evaluation: Any, make: Any) -> Iterator:
             (folder / (f"script-{now}.py" if now else "script.py")).write_bytes(source)
         writer = stack.enter_context(SummaryWriter(folder, purge_step=now + 1))
         run = Run(folder, envs, eval_envs, agent, experience, on_evaluation, writer.add_scalar)
-        for name in "SIGINT SIGTERM SIGHUP SIGUSR1 SIGUSR2".split():
-            with suppress(AttributeError, ValueError):  # Windows lacks it, or this is a thread
+        for name in "SIGINT SIGTERM SIGHUP SIGUSR1 SIGUSR2 SIGBREAK".split():
+            with suppress(AttributeError, ValueError):  # this system lacks it, or this is a thread
                 number = getattr(signal, name)
                 if getsignal(number) != SIG_IGN:  # as nohup leaves it
                     stack.callback(signal.signal, number, signal.signal(number, note_signal))
@@ -1325,7 +1329,8 @@ def started(args: Args, kind: Any, on_evaluation: Any, make: Any) -> Iterator:
                 run.evaluate()
         finally:
             try:
-                run.save()
+                if agent.timesteps > now:
+                    run.save()
             except Exception:
                 SIGNALS.clear()  # or the stop would hide it
                 raise

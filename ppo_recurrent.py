@@ -19,11 +19,12 @@ what memory adds. The default task is CartPole with its velocities hidden.
     Eq. 11, 12   advantage estimate Â_t, from δ_t       generalized_advantages
     Algorithm 1  the loop, and its K epochs             train, Agent.update
 
-As in the authors' code, weights start orthogonal, advantages are standardised, the gradient is
-clipped and the rate falls. There is no KL penalty (section 4). Unlike the paper:
+As in the authors' code, linear layers start orthogonal, advantages are standardised, the gradient
+is clipped and the rate falls. There is no KL penalty (section 4). Unlike the paper:
 
 - A time limit is no ending: it bootstraps from the episode's true last observation.
 - Observations and values are scaled, so that a task may be in any units (the second part).
+- Standardising magnifies advantages tenfold at most, so that the search for a goal goes on.
 - The actor and the critic read one LSTM, whose state is zero where an episode starts.
 - A minibatch is made of short sequences, none of which leaves its episode. Each starts from the
   state that acting had there, so memory outlasts a sequence or a rollout, and gradients do not.
@@ -175,10 +176,10 @@ def generalized_advantages(
         s_t, dones[t]  ->  a_t  ->  r_t, s_{t+1}, dones[t + 1]
 
     dones[t] is about the action before. A time limit ends the trace, but is not terminal, so its δ
-    keeps the value of the episode's last observation.
+    keeps the value of the episode's last observation, which the reset's row holds.
     """
     advantages = valid * (rewards + gamma * values[1:] * ~terminals[1:] - values[:-1])  # δ, Eq. 12
-    decays = np.where(valid, gamma * gae_lambda, 1)  # the trace passes over what is no transition
+    decays = np.where(valid, gamma * gae_lambda, 1)  # it passes over a simulator's wait
     for t in reversed(range(len(rewards) - 1)):
         advantages[t] += decays[t] * ~dones[t + 1] * advantages[t + 1]  # Eq. 11
     return advantages
@@ -203,7 +204,7 @@ def categorical_entropy(parts: list) -> Any:  # P × [B, n] -> []
 
 
 def categorical_sample(log_probs: Tensor, deterministic: bool) -> Tensor:  # [B, n] -> [B, 1]
-    if not deterministic:  # with Gumbel noise, the best is a draw by the probabilities
+    if not deterministic:  # -log Exp(1) is Gumbel noise, with which the best is a true draw
         log_probs = log_probs - torch.empty_like(log_probs).exponential_().log()
     return log_probs.argmax(1, keepdim=True)
 
@@ -211,7 +212,7 @@ def categorical_sample(log_probs: Tensor, deterministic: bool) -> Tensor:  # [B,
 def sequences(valid: ndarray, dones: ndarray, length: int) -> Tensor:
     """Each environment's transitions, cut where an episode ends and after `length`.
 
-    [T, N], [T, N] -> [S, L], of their places among the transitions, padded with -1
+    [T + 1, N], [T + 1, N] -> [S, L], of their places among the transitions, padded with -1
     """
     places = valid.cumsum().reshape(valid.shape) - 1
     pieces: list = [[]]
@@ -255,10 +256,11 @@ class Agent(nn.Module):
             if isinstance(layer, nn.Linear | nn.Conv2d):
                 nn.init.orthogonal_(layer.weight, gains.get(layer, sqrt(2)))
                 nn.init.zeros_(layer.bias)  # type: ignore
-        # As the scales move, the layers that read features and that give values are refitted.
+        # When the observations' or the values' scale moves, the layers that read the one and give
+        # the other are rescaled, so that the policy and the values stay as they were (Pop-Art).
         encoder.readers = [self.features[1]]
         self.value_scale = ValueScale([self.critic[-1]])
-        self.recent = torch.zeros(0, 2)  # rewards and terminations, for that scale
+        self.recent = torch.zeros(0, 2)  # rewards and terminations, to measure the values by
         self.to(args.device).eval()  # except while it learns
         self.optimizer = torch.optim.Adam(
             self.parameters(), args.learning_rate, eps=1e-5, fused=True
@@ -293,11 +295,11 @@ class Agent(nn.Module):
         """Actions, whose continuous parts are ±1 at the bounds, and the next states."""
         observations, states, masks = self.tensors(observations, states, masks)
         memories, next_states = self.remember(self.features(observations)[:, None], states)
-        mean, parts = self.policy(memories[:, 0], masks)
+        numbers, parts = self.policy(memories[:, 0], masks)
         if not deterministic:
-            mean = mean + self.log_std.exp() * torch.randn_like(mean)
+            numbers = numbers + self.log_std.exp() * torch.randn_like(numbers)
         indices = [categorical_sample(x, deterministic) for x in parts]
-        return torch.cat([mean, *indices], 1), next_states.numpy(force=True)
+        return torch.cat([numbers, *indices], 1), next_states.numpy(force=True)
 
     def tensors(self, *arrays: ndarray) -> list:
         return [torch.as_tensor(x, device=self.args.device) for x in arrays]
@@ -307,7 +309,7 @@ class Agent(nn.Module):
         args = self.args
         if args.anneal_lr:
             self.optimizer.param_groups[0]["lr"] = args.learning_rate * (1 - progress)
-        steps = with_scaled_rewards(self, steps, args.gamma)
+        steps = with_scaled_rewards(self, steps, args.gamma)  # in the units of the critic's values
 
         observations, states, actions, masks = self.tensors(
             steps.observations, steps.states, steps.actions, steps.masks
@@ -316,7 +318,7 @@ class Agent(nn.Module):
         with torch.no_grad():  # nothing has changed since acting, so this is π_old
             # At a time limit, the last observation has its episode's own state, not a reset one.
             features = features_of(self, observations.flatten(0, 1))
-            memories = self.remember(features[:, None], states.flatten(0, 1))[0][:, 0]
+            memories = self.remember(features[:, None], states.flatten(0, 1))[0][:, 0]  # [B, H]
             advantages, returns = self.estimate_advantages(steps, self.critic(memories))
             observations, actions, masks = observations[valid], actions[valid], masks[valid]
             old_log_probs = self.log_prob(actions, *self.policy(memories[valid.ravel()], masks))
@@ -327,7 +329,7 @@ class Agent(nn.Module):
             self.train()
             charts = []
             order = torch.randperm(len(places))  # as many sequences to a minibatch, so M varies
-            for chosen in order.tensor_split(args.num_minibatches)[: len(order)]:
+            for chosen in order.tensor_split(args.num_minibatches)[: len(order)]:  # none empty
                 real = places[chosen] >= 0
                 rows = places[chosen][real]
                 charts.append(self.learn(first_states[chosen], real, *(x[rows] for x in batch)))
@@ -343,7 +345,7 @@ class Agent(nn.Module):
     def estimate_advantages(self, steps: "Step", outputs: Tensor) -> Tensor:
         """The transitions' advantages and the critic's targets, from its outputs at every step."""
         values = outputs.numpy(force=True).reshape(steps.valid.shape)
-        # Each flag moves on one row, to the observation that it arrived with.
+        # Each flag moves on one row, to the observation that it arrived with. Row 0 is never read.
         terminals = np.roll(steps.terminated, 1, axis=0)
         dones = np.roll(steps.dones, 1, axis=0) | terminals  # a lost life ends the trace too
         valid = steps.valid[:-1]
@@ -363,7 +365,7 @@ class Agent(nn.Module):
             # outweigh the entropy bonus and end the search. In raw units, no size is known small.
             least_std = 0.1 if self.args.norm_reward else 1e-8
             advantages = (advantages - advantages.mean()) / max(advantages.std(ddof=1), least_std)
-        return outputs.new_tensor(np.stack([advantages, returns]))
+        return outputs.new_tensor(np.stack([advantages, returns]))  # [2, B]
 
     def learn(
         self,
@@ -380,7 +382,7 @@ class Agent(nn.Module):
         args = self.args
         features = self.features(observations)
         padded = features.new_zeros(*real.shape, args.memory_size).index_put((real,), features)
-        memories = self.remember(padded, first_states)[0][real]
+        memories = self.remember(padded, first_states)[0][real]  # [S, L, H] -> [B, H]
         mean, parts = self.policy(memories, masks)
         log_ratios = self.log_prob(actions, mean, parts) - old_log_probs
         policy_loss = clipped_policy_loss(log_ratios.exp(), advantages, args.clip_coef)
@@ -389,7 +391,6 @@ class Agent(nn.Module):
         loss = policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy  # Eq. 9
         self.optimizer.zero_grad()
         loss.backward()
-        # One clip covers both networks, so c1 matters even if they share no weight.
         clip_grad_norm_(self.optimizer.param_groups[0]["params"], args.max_grad_norm)
         self.optimizer.step()
         kl = (log_ratios.expm1() - log_ratios).mean()
@@ -404,12 +405,13 @@ class Step(NamedTuple):
     """One step of N environments, with a row for each. Their `info` is in `envs.infos`."""
 
     valid: ndarray  # the row is a transition, and not the reset that follows an ending
-    observations: ndarray  # flat
+    observations: ndarray  # flat; in a reset's row, the last one of the episode that ended
     actions: ndarray  # in the agent's units
     rewards: ndarray
     next_observations: ndarray  # at an episode's end, its true last observation
-    terminated: ndarray  # the action reached a terminal state: no bootstrap
-    dones: ndarray  # terminated, or cut short by a time limit
+    # No bootstrap. With --no-bootstrap-timelimit, `envs.step` sets it at a time limit too.
+    terminated: ndarray  # the action reached a terminal state or, if that counts, lost a life
+    dones: ndarray  # the episode is over, at a terminal state or at a time limit
     masks: Any = None  # the choices that were open
     states: Any = None  # the memory that came with the observations
     next_states: Any = None
@@ -431,8 +433,8 @@ class Rollout:
     def stacked(self) -> Step:
         """[T + 1, N, ...]. The last row is no transition: it only holds what was observed last."""
         last = self.steps[-1]
-        never = np.zeros_like(last.valid)
-        end = last._replace(observations=last.next_observations, valid=never, dones=~never)
+        none = np.zeros_like(last.valid)  # all are done there, so no trace crosses a resume
+        end = last._replace(observations=last.next_observations, valid=none, dones=~none)
         end = end._replace(states=last.next_states)
         return Step(*map(np.stack, zip(*self.steps, end)))
 
@@ -472,9 +474,10 @@ def train(args: Args, on_evaluation: Any = None, make_env: Any = None) -> dict:
         masks = allowed_actions(envs, envs.playing)
         states = np.zeros((envs.count, agent.state_size), np.float32)
         while agent.timesteps < args.total_timesteps or rollout.transitions:
-            states = states * (envs.lengths[:, None] > 0)  # a new episode remembers nothing
+            # A new episode remembers nothing. A length is 0 only once its reset has been taken.
+            states = states * (envs.lengths[:, None] > 0)
             actions, next_states = agent.act(envs.observations, states, masks)  # run π_old
-            step = game_step(envs, actions)
+            step = game_step(envs, actions)  # `envs.step`, with any clipped rewards and lost lives
             next_states = np.where(step.valid[:, None], next_states, states)
             rollout.add(step._replace(masks=masks, states=states, next_states=next_states))
             states = next_states
@@ -834,7 +837,7 @@ def settings_for(kind: Any, given: dict) -> dict:
     if given.get("auto_resume") and Path(given["run_dir"], "checkpoint.pt").expanduser().exists():
         given["resume"] = given["run_dir"]
     if folder := given.get("resume") or given.get("evaluate") or given.get("init_from"):
-        saved = load(folder)["args"]
+        saved = load(folder, "checkpoint.pt" if given.get("resume") else "policy.pt")["args"]
         if given.get("env_id") not in (None, saved["env_id"]) and not given.get("same_task"):
             saved["env_kwargs"] = {}  # they were another task's
         given = merged(saved, given)
@@ -1033,7 +1036,7 @@ def fixed_randomness(device: str) -> Iterator:
     # Draw the same numbers every time, and leave training's streams alone.
     numpy_state = np.random.get_state()
     python_state = random.getstate()
-    with torch.random.fork_rng([device] if "cuda" in device else []):
+    with torch.random.fork_rng([] if device == "cpu" else [device]):
         seed_process()
         yield
     np.random.set_state(numpy_state)
@@ -1090,8 +1093,9 @@ def write(path: Path, content: dict) -> None:
     # Write beside `path` and then rename, so that a crash leaves the old file whole.
     draft = path.with_suffix(".partial")
     try:
-        torch.save(content, draft)
-        with draft.open("ab") as file:
+        with draft.open("wb") as file:
+            torch.save(content, file)
+            file.flush()
             fsync(file)
         torch.load(draft, weights_only=True, mmap=True)  # find out now if it would not open
         draft.replace(path)
@@ -1139,12 +1143,12 @@ def restore(agent: Agent, name: str, state: Any) -> None:
         setattr(agent, name, state)
 
 
-def snapshot(agent: Agent, envs: Environments, leaving_out: Any) -> dict:
+def snapshot(agent: Agent, envs: Environments) -> dict:
     weights = agent.state_dict()
     require(all(x.isfinite().all() for x in weights.values()), "Non-finite weights: not saved.")
     attributes = {}
     for name, held in vars(agent).items():
-        if name not in (*vars(nn.Module()), "args", "charts") and not isinstance(held, leaving_out):
+        if name not in (*vars(nn.Module()), "args", "charts"):
             attributes[name] = state_of(name, held)
     observations = torch.tensor(envs.observations[:4])
     return dict(
@@ -1243,7 +1247,7 @@ class Run:  # it charts, saves and evaluates whenever those fall due
                 with suppress(Exception):  # it is no number, or these episodes lack it
                     points[f"info/{key}"] = fmean(values[ended & envs.infos[f"_{key}"]])
         if now // 1000 > before // 1000:
-            points |= agent.charts | {"charts/SPS": now / results["train_seconds"]}
+            points |= agent.charts
         for name, value in points.items():
             self.chart(name, value, now)
         if self.clock > self.next_save:
@@ -1264,6 +1268,7 @@ class Run:  # it charts, saves and evaluates whenever those fall due
         best = max(evaluations, key=lambda x: fmean(x["eval"]["deterministic"]))
         if best is scores and agent.args.eval_frequency:
             self.publish(self.folder / "best")
+            self.next_save = 0  # so that a resume knows of it
         self.publish(self.folder)
         if self.on_evaluation and self.on_evaluation(agent.timesteps, scores["eval"]):
             raise Stop
@@ -1271,7 +1276,7 @@ class Run:  # it charts, saves and evaluates whenever those fall due
     def publish(self, folder: Path) -> None:
         # Write the policy, with its settings and its results.
         folder.mkdir(exist_ok=True)
-        policy = snapshot(self.agent, self.envs, leaving_out=Optimizer)
+        policy = snapshot(self.agent, self.envs)
         write(folder / "policy.pt", policy)
         versions = dict(torch=torch.__version__, gymnasium=gym.__version__, numpy=np.__version__)
         about = dict(policy["args"], algorithm=ALGORITHM, versions=versions)
@@ -1281,7 +1286,7 @@ class Run:  # it charts, saves and evaluates whenever those fall due
     def save(self) -> None:
         started = monotonic()
         rest = dict(experience=self.experience.state_dict(), random=torch.get_rng_state())
-        write(self.folder / "checkpoint.pt", snapshot(self.agent, self.envs, ()) | rest)
+        write(self.folder / "checkpoint.pt", snapshot(self.agent, self.envs) | rest)
         self.publish(self.folder)
         say("Saved timestep", self.agent.timesteps, "in", self.folder)
         # Every 30 seconds, or less often if saving would take over a twentieth of the time.
@@ -1354,8 +1359,8 @@ def started(args: Args, kind: Any, on_evaluation: Any, make: Any) -> Iterator:
             (folder / (f"script-{now}.py" if now else "script.py")).write_bytes(source)
         writer = stack.enter_context(SummaryWriter(folder, purge_step=now + 1))
         run = Run(folder, envs, eval_envs, agent, experience, on_evaluation, writer.add_scalar)
-        for name in "SIGINT SIGTERM SIGHUP SIGUSR1 SIGUSR2".split():
-            with suppress(AttributeError, ValueError):  # Windows lacks it, or this is a thread
+        for name in "SIGINT SIGTERM SIGHUP SIGUSR1 SIGUSR2 SIGBREAK".split():
+            with suppress(AttributeError, ValueError):  # this system lacks it, or this is a thread
                 number = getattr(signal, name)
                 if getsignal(number) != SIG_IGN:  # as nohup leaves it
                     stack.callback(signal.signal, number, signal.signal(number, note_signal))
@@ -1365,7 +1370,8 @@ def started(args: Args, kind: Any, on_evaluation: Any, make: Any) -> Iterator:
                 run.evaluate()
         finally:
             try:
-                run.save()
+                if agent.timesteps > now:
+                    run.save()
             except Exception:
                 SIGNALS.clear()  # or the stop would hide it
                 raise

@@ -26,11 +26,13 @@ Agent.learn is "The Integrated Agent". The projection is Eq. 7 of Bellemare et a
 sampling and its weights are Eq. 1 and section 3.4 of Schaul et al. 2016. Unlike the paper:
 
 - A time limit is no ending: a window that meets one bootstraps from the true last observation.
-- Warm-up actions are uniformly random, and the gradient's norm is clipped, as in dqn_zoo.
-- Except on Atari, rewards are not clipped and the support follows the returns, so that a task may
-  be in any units. Outside the game presets, observations are scaled too (the second part).
+- Warm-up actions are uniformly random. As in dqn_zoo, the gradient's norm is clipped.
+- Except on Atari, rewards are not clipped, and the support's ends move, ever more slowly, toward
+  the lowest and highest returns that the replay's rewards could give. Each atom keeps its
+  probability, so the best action stays the best. --v-min and --v-max fix the ends.
+- Outside the game presets, observations are scaled, so that they may be in any units.
 - Except on Atari, the rate falls to zero, and there is a LayerNorm (as in PQN, Gallici et al.
-  2024), or many units fall dormant.
+  2024), without which many units fall dormant. MinAtar's preset has weight decay.
 
 --preset atari has the paper's values. The defaults suit small tasks.
 """
@@ -122,8 +124,8 @@ class Args(metaclass=Layered):
     n_step: int = 7  # rewards summed before bootstrapping (n)
     prioritized: bool = True  # replay transitions by their loss; --no-prioritized is uniform
 
-    # At the paper's ω of 0.5 and β of 0.4, the loss meets a rare death three times too often, and
-    # learns those odds. 0.2 is from Clark et al. 2024, https://arxiv.org/abs/2411.03820.
+    # At the paper's ω of 0.5 and β of 0.4, the loss meets a rare event too often, and learns those
+    # odds. 0.2 is from Clark et al. 2024, https://arxiv.org/abs/2411.03820.
 
     priority_exponent: float = 0.2  # 0 is uniform, 1 in proportion to the loss (ω)
     start_beta: float = 1.0  # importance-sampling exponent, which if lower rises to 1 (β)
@@ -289,10 +291,10 @@ class NoisyLinear(nn.Linear):
 
     def __init__(self, inputs: int, outputs: int, args: Args) -> None:
         super().__init__(inputs, outputs)  # uniform in ±1/√inputs, as the noisy nets paper has it
-        self.first_std = args.noisy_std / sqrt(inputs)
+        self.initial_std = args.noisy_std / sqrt(inputs)
         if args.noisy:
-            self.weight_std = nn.Parameter(torch.full_like(self.weight, self.first_std))
-            self.bias_std = nn.Parameter(torch.full_like(self.bias, self.first_std))
+            self.weight_std = nn.Parameter(torch.full_like(self.weight, self.initial_std))
+            self.bias_std = nn.Parameter(torch.full_like(self.bias, self.initial_std))
 
     def forward(self, x: Tensor, noise: Sequence = ()) -> Tensor:
         if not noise:
@@ -338,6 +340,7 @@ class QNetwork(nn.Module):
         noise: Sequence = ()
         if noisy:  # new at every pass, and factorised: a number for each input and each output
             normal = torch.randn(sum(self.noise_sizes), device=observations.device)
+            # f(x) = sgn(x) √|x|, in four pieces for each stream: ε_in and ε_out of its two layers
             noise = (normal.sign() * normal.abs().sqrt()).split_with_sizes(self.noise_sizes)
         features = self.torso(observations)
         advantages = self.advantage(features, noise[:4]).unflatten(1, (-1, self.atoms))
@@ -367,7 +370,7 @@ class Agent(nn.Module):
         self.target = deepcopy(self.online).requires_grad_(False)
         self.target.torso[0].normalizers = self.online.torso[0].normalizers  # the same statistics
         self.support = Support(args)  # its `atoms` are z, evenly spaced from v_min to v_max
-        # With --no-distributional, these layers are refitted as the values' scale moves.
+        # With --no-distributional, these layers are rescaled when the values' scale moves.
         outputs = [x.output for x in self.modules() if isinstance(x, Stream)]
         self.value_scale = ValueScale([] if args.distributional else outputs)
         self.to(args.device).eval()  # except for the pass that it learns from
@@ -394,7 +397,7 @@ class Agent(nn.Module):
         if not deterministic:
             draws = enumerate(torch.rand(count).tolist())
             explorers = [
-                row for row, x in draws if x < epsilon_at(args, self.timesteps, row, count)
+                row for row, draw in draws if draw < epsilon_at(args, self.timesteps, row, count)
             ]
         inputs = torch.as_tensor(observations, device=args.device)
         qs = self.q_values(self.online(inputs, args.noisy and not deterministic)).cpu()
@@ -453,7 +456,8 @@ class Agent(nn.Module):
             losses = huber_loss(qs, targets, reduction="none", delta=args.huber_delta)
             errors = (qs - targets).abs()
             charts = dict(q_values=self.value_scale.unscaled(qs.mean()))
-        loss = charts["td_loss"] = (weights * losses).mean()
+        loss = (weights * losses).mean()
+        charts["td_loss"] = loss
         self.optimizer.zero_grad()
         loss.backward()
         clip_grad_norm_(self.optimizer.param_groups[0]["params"], args.max_grad_norm)
@@ -468,12 +472,13 @@ class Step(NamedTuple):
     """One step of N environments, with a row for each. Their `info` is in `envs.infos`."""
 
     valid: ndarray  # the row is a transition, and not the reset that follows an ending
-    observations: ndarray  # flat
+    observations: ndarray  # flat; in a reset's row, the last one of the episode that ended
     actions: ndarray  # in the agent's units
     rewards: ndarray
     next_observations: ndarray  # at an episode's end, its true last observation
-    terminated: ndarray  # the action reached a terminal state: no bootstrap
-    dones: ndarray  # terminated, or cut short by a time limit
+    # No bootstrap. With --no-bootstrap-timelimit, `envs.step` sets it at a time limit too.
+    terminated: ndarray  # the action reached a terminal state or, if that counts, lost a life
+    dones: ndarray  # the episode is over, at a terminal state or at a time limit
 
 
 class Replay:
@@ -671,7 +676,7 @@ def train(args: Args, on_evaluation: Any = None, make_env: Any = None) -> dict:
         while agent.timesteps < args.total_timesteps:
             progress = agent.timesteps / args.total_timesteps
             actions = agent.act(envs.observations, allowed_actions(envs, envs.playing))
-            step = game_step(envs, actions)
+            step = game_step(envs, actions)  # `envs.step`, with any clipped rewards and lost lives
             replay.add(step, allowed_actions(envs, step.valid & ~step.terminated))
             for _ in step.valid.nonzero()[0]:  # one by one, so that --num-envs changes no schedule
                 agent.timesteps += 1
@@ -679,7 +684,7 @@ def train(args: Args, on_evaluation: Any = None, make_env: Any = None) -> dict:
                     if agent.timesteps % args.train_frequency == 0 and replay.tree.total():
                         agent.update(replay, progress)
                     if agent.timesteps % args.target_network_frequency == 0:
-                        polyak_update(agent.target, agent.online, args.tau)
+                        polyak_update(agent.target, agent.online, args.tau)  # at τ = 1, a copy
             run.tick(step)  # charts, checkpoints and evaluations
     return agent.results
 
@@ -1019,8 +1024,8 @@ def explore_anew(agent: Agent) -> None:
     """After --init-from, σ is what it is at any start."""
     for layer in agent.modules():
         if isinstance(layer, NoisyLinear) and agent.args.noisy:
-            nn.init.constant_(layer.weight_std, layer.first_std)
-            nn.init.constant_(layer.bias_std, layer.first_std)
+            nn.init.constant_(layer.weight_std, layer.initial_std)
+            nn.init.constant_(layer.bias_std, layer.initial_std)
 
 
 # ==================================================================================================
@@ -1073,7 +1078,7 @@ def settings_for(kind: Any, given: dict) -> dict:
     if given.get("auto_resume") and Path(given["run_dir"], "checkpoint.pt").expanduser().exists():
         given["resume"] = given["run_dir"]
     if folder := given.get("resume") or given.get("evaluate") or given.get("init_from"):
-        saved = load(folder)["args"]
+        saved = load(folder, "checkpoint.pt" if given.get("resume") else "policy.pt")["args"]
         if given.get("env_id") not in (None, saved["env_id"]) and not given.get("same_task"):
             saved["env_kwargs"] = {}  # they were another task's
         given = merged(saved, given)
@@ -1272,7 +1277,7 @@ def fixed_randomness(device: str) -> Iterator:
     # Draw the same numbers every time, and leave training's streams alone.
     numpy_state = np.random.get_state()
     python_state = random.getstate()
-    with torch.random.fork_rng([device] if "cuda" in device else []):
+    with torch.random.fork_rng([] if device == "cpu" else [device]):
         seed_process()
         yield
     np.random.set_state(numpy_state)
@@ -1329,8 +1334,9 @@ def write(path: Path, content: dict) -> None:
     # Write beside `path` and then rename, so that a crash leaves the old file whole.
     draft = path.with_suffix(".partial")
     try:
-        torch.save(content, draft)
-        with draft.open("ab") as file:
+        with draft.open("wb") as file:
+            torch.save(content, file)
+            file.flush()
             fsync(file)
         torch.load(draft, weights_only=True, mmap=True)  # find out now if it would not open
         draft.replace(path)
@@ -1378,12 +1384,12 @@ def restore(agent: Agent, name: str, state: Any) -> None:
         setattr(agent, name, state)
 
 
-def snapshot(agent: Agent, envs: Environments, leaving_out: Any) -> dict:
+def snapshot(agent: Agent, envs: Environments) -> dict:
     weights = agent.state_dict()
     require(all(x.isfinite().all() for x in weights.values()), "Non-finite weights: not saved.")
     attributes = {}
     for name, held in vars(agent).items():
-        if name not in (*vars(nn.Module()), "args", "charts") and not isinstance(held, leaving_out):
+        if name not in (*vars(nn.Module()), "args", "charts"):
             attributes[name] = state_of(name, held)
     observations = torch.tensor(envs.observations[:4])
     return dict(
@@ -1482,7 +1488,7 @@ class Run:  # it charts, saves and evaluates whenever those fall due
                 with suppress(Exception):  # it is no number, or these episodes lack it
                     points[f"info/{key}"] = fmean(values[ended & envs.infos[f"_{key}"]])
         if now // 1000 > before // 1000:
-            points |= agent.charts | {"charts/SPS": now / results["train_seconds"]}
+            points |= agent.charts
         for name, value in points.items():
             self.chart(name, value, now)
         if self.clock > self.next_save:
@@ -1503,6 +1509,7 @@ class Run:  # it charts, saves and evaluates whenever those fall due
         best = max(evaluations, key=lambda x: fmean(x["eval"]["deterministic"]))
         if best is scores and agent.args.eval_frequency:
             self.publish(self.folder / "best")
+            self.next_save = 0  # so that a resume knows of it
         self.publish(self.folder)
         if self.on_evaluation and self.on_evaluation(agent.timesteps, scores["eval"]):
             raise Stop
@@ -1510,7 +1517,7 @@ class Run:  # it charts, saves and evaluates whenever those fall due
     def publish(self, folder: Path) -> None:
         # Write the policy, with its settings and its results.
         folder.mkdir(exist_ok=True)
-        policy = snapshot(self.agent, self.envs, leaving_out=Optimizer)
+        policy = snapshot(self.agent, self.envs)
         write(folder / "policy.pt", policy)
         versions = dict(torch=torch.__version__, gymnasium=gym.__version__, numpy=np.__version__)
         about = dict(policy["args"], algorithm=ALGORITHM, versions=versions)
@@ -1520,7 +1527,7 @@ class Run:  # it charts, saves and evaluates whenever those fall due
     def save(self) -> None:
         started = monotonic()
         rest = dict(experience=self.experience.state_dict(), random=torch.get_rng_state())
-        write(self.folder / "checkpoint.pt", snapshot(self.agent, self.envs, ()) | rest)
+        write(self.folder / "checkpoint.pt", snapshot(self.agent, self.envs) | rest)
         self.publish(self.folder)
         say("Saved timestep", self.agent.timesteps, "in", self.folder)
         # Every 30 seconds, or less often if saving would take over a twentieth of the time.
@@ -1593,8 +1600,8 @@ def started(args: Args, kind: Any, on_evaluation: Any, make: Any) -> Iterator:
             (folder / (f"script-{now}.py" if now else "script.py")).write_bytes(source)
         writer = stack.enter_context(SummaryWriter(folder, purge_step=now + 1))
         run = Run(folder, envs, eval_envs, agent, experience, on_evaluation, writer.add_scalar)
-        for name in "SIGINT SIGTERM SIGHUP SIGUSR1 SIGUSR2".split():
-            with suppress(AttributeError, ValueError):  # Windows lacks it, or this is a thread
+        for name in "SIGINT SIGTERM SIGHUP SIGUSR1 SIGUSR2 SIGBREAK".split():
+            with suppress(AttributeError, ValueError):  # this system lacks it, or this is a thread
                 number = getattr(signal, name)
                 if getsignal(number) != SIG_IGN:  # as nohup leaves it
                     stack.callback(signal.signal, number, signal.signal(number, note_signal))
@@ -1604,7 +1611,8 @@ def started(args: Args, kind: Any, on_evaluation: Any, make: Any) -> Iterator:
                 run.evaluate()
         finally:
             try:
-                run.save()
+                if agent.timesteps > now:
+                    run.save()
             except Exception:
                 SIGNALS.clear()  # or the stop would hide it
                 raise

@@ -24,11 +24,13 @@ Unlike the paper:
 - A time limit is no ending: the transition keeps its discount and its true next observation
   (Replay.add).
 - Observations and values are scaled, so that a task may be in any units (the second part).
-- The warm-up's random actions are correlated in time, or they never reach MountainCar's goal.
+- The warm-up's random actions are correlated in time. Independent ones miss a distant goal.
 - The rates and τ are higher, and α starts lower, for quicker progress on short budgets.
 
---preset paper turns the last three off, and has the values of Table 1. --preset short-budget is a
-narrow CrossQ (Bhatt et al. 2024, https://arxiv.org/abs/1902.05605), for about 100,000 timesteps.
+--preset paper turns the last three off, and has the values of Table 1. As in the authors' code,
+it keeps a warm-up of uniform actions. --preset short-budget is for about 100,000 timesteps. It is
+CrossQ (Bhatt et al. 2024, https://arxiv.org/abs/1902.05605) with narrow critics, torch's plain
+batch norm in those alone, and no delay of the actor.
 """
 
 import json
@@ -103,9 +105,9 @@ class Args(metaclass=Layered):
     q_lr: float = 1e-3  # Adam's step size for the critics and the temperature (λ_Q, λ)
     anneal_lr: bool = False  # lower both rates linearly to 0 over the budget
     adam_beta1: float = 0.9  # Adam's momentum (β1)
-    alpha: float = 0.2  # the temperature (α); with --autotune, its starting value
+    alpha: float = 0.2  # the temperature (α), in the values' units; with --autotune, at the start
     autotune: bool = True  # learn the temperature; --no-autotune holds it at --alpha
-    entropy_per_dimension: float = -1.0  # the entropy that α aims for in each one, below ln 2
+    entropy_per_dimension: float = -1.0  # the entropy that α aims for, for each action dimension
     crossq: bool = False  # batch norm in the critics, in place of target critics and τ
     norm_obs: bool = True  # standardise each observed number by its recent mean and spread
     norm_reward: bool = True  # learn values in units that fit; off with --no-autotune
@@ -248,8 +250,9 @@ class Agent(nn.Module):
         self.target_critics = deepcopy(self.critics).requires_grad_(False)
         for critics in (self.critics, self.target_critics):  # one set of statistics for all
             critics.encoder.normalizers = encoder.normalizers
-        self.log_alpha = nn.Parameter(torch.tensor(log(args.alpha or 1e-30)))  # so that α > 0
-        # These layers are refitted as the values' scale moves.
+        # Its log is learned, which keeps α positive. 0 has none.
+        self.log_alpha = nn.Parameter(torch.tensor(log(args.alpha or 1e-30)))
+        # When the values' scale moves, these layers are rescaled to keep them (Pop-Art).
         outputs = [twin[-1] for twin in (*self.critics.twins, *self.target_critics.twins)]
         self.value_scale = ValueScale(outputs)
         self.to(args.device).eval()  # except for the passes that a network learns from
@@ -277,6 +280,7 @@ class Agent(nn.Module):
         if self.updates % 200 == 0:
             measure_scales(self, replay)
         batch = replay.sample(args.batch_size)
+        # Values are learned less their mean, which takes (1 - discount) × mean from each reward.
         batch["rewards"] = self.value_scale(batch["rewards"], batch["discounts"])
         tensors = {name: torch.as_tensor(x, device=args.device) for name, x in batch.items()}
         self.charts |= self.learn(**tensors)
@@ -337,12 +341,13 @@ class Step(NamedTuple):
     """One step of N environments, with a row for each. Their `info` is in `envs.infos`."""
 
     valid: ndarray  # the row is a transition, and not the reset that follows an ending
-    observations: ndarray  # flat
+    observations: ndarray  # flat; in a reset's row, the last one of the episode that ended
     actions: ndarray  # in the agent's units
     rewards: ndarray
     next_observations: ndarray  # at an episode's end, its true last observation
-    terminated: ndarray  # the action reached a terminal state: no bootstrap
-    dones: ndarray  # terminated, or cut short by a time limit
+    # No bootstrap. With --no-bootstrap-timelimit, `envs.step` sets it at a time limit too.
+    terminated: ndarray  # the action reached a terminal state
+    dones: ndarray  # the episode is over, at a terminal state or at a time limit
 
 
 class Replay:
@@ -368,7 +373,7 @@ class Replay:
                 column[self.added % self.size] = values[name][row]
             self.added += 1
 
-    def at(self, rows: Any) -> dict:
+    def at(self, rows: Any) -> dict:  # of the filled rows; `...` is all of them
         return {name: column[: self.added][rows] for name, column in self.columns.items()}
 
     def sample(self, batch_size: int) -> dict:
@@ -694,7 +699,7 @@ def settings_for(kind: Any, given: dict) -> dict:
     if given.get("auto_resume") and Path(given["run_dir"], "checkpoint.pt").expanduser().exists():
         given["resume"] = given["run_dir"]
     if folder := given.get("resume") or given.get("evaluate") or given.get("init_from"):
-        saved = load(folder)["args"]
+        saved = load(folder, "checkpoint.pt" if given.get("resume") else "policy.pt")["args"]
         if given.get("env_id") not in (None, saved["env_id"]) and not given.get("same_task"):
             saved["env_kwargs"] = {}  # they were another task's
         given = merged(saved, given)
@@ -893,7 +898,7 @@ def fixed_randomness(device: str) -> Iterator:
     # Draw the same numbers every time, and leave training's streams alone.
     numpy_state = np.random.get_state()
     python_state = random.getstate()
-    with torch.random.fork_rng([device] if "cuda" in device else []):
+    with torch.random.fork_rng([] if device == "cpu" else [device]):
         seed_process()
         yield
     np.random.set_state(numpy_state)
@@ -950,8 +955,9 @@ def write(path: Path, content: dict) -> None:
     # Write beside `path` and then rename, so that a crash leaves the old file whole.
     draft = path.with_suffix(".partial")
     try:
-        torch.save(content, draft)
-        with draft.open("ab") as file:
+        with draft.open("wb") as file:
+            torch.save(content, file)
+            file.flush()
             fsync(file)
         torch.load(draft, weights_only=True, mmap=True)  # find out now if it would not open
         draft.replace(path)
@@ -999,12 +1005,12 @@ def restore(agent: Agent, name: str, state: Any) -> None:
         setattr(agent, name, state)
 
 
-def snapshot(agent: Agent, envs: Environments, leaving_out: Any) -> dict:
+def snapshot(agent: Agent, envs: Environments) -> dict:
     weights = agent.state_dict()
     require(all(x.isfinite().all() for x in weights.values()), "Non-finite weights: not saved.")
     attributes = {}
     for name, held in vars(agent).items():
-        if name not in (*vars(nn.Module()), "args", "charts") and not isinstance(held, leaving_out):
+        if name not in (*vars(nn.Module()), "args", "charts"):
             attributes[name] = state_of(name, held)
     observations = torch.tensor(envs.observations[:4])
     return dict(
@@ -1103,7 +1109,7 @@ class Run:  # it charts, saves and evaluates whenever those fall due
                 with suppress(Exception):  # it is no number, or these episodes lack it
                     points[f"info/{key}"] = fmean(values[ended & envs.infos[f"_{key}"]])
         if now // 1000 > before // 1000:
-            points |= agent.charts | {"charts/SPS": now / results["train_seconds"]}
+            points |= agent.charts
         for name, value in points.items():
             self.chart(name, value, now)
         if self.clock > self.next_save:
@@ -1124,6 +1130,7 @@ class Run:  # it charts, saves and evaluates whenever those fall due
         best = max(evaluations, key=lambda x: fmean(x["eval"]["deterministic"]))
         if best is scores and agent.args.eval_frequency:
             self.publish(self.folder / "best")
+            self.next_save = 0  # so that a resume knows of it
         self.publish(self.folder)
         if self.on_evaluation and self.on_evaluation(agent.timesteps, scores["eval"]):
             raise Stop
@@ -1131,7 +1138,7 @@ class Run:  # it charts, saves and evaluates whenever those fall due
     def publish(self, folder: Path) -> None:
         # Write the policy, with its settings and its results.
         folder.mkdir(exist_ok=True)
-        policy = snapshot(self.agent, self.envs, leaving_out=Optimizer)
+        policy = snapshot(self.agent, self.envs)
         write(folder / "policy.pt", policy)
         versions = dict(torch=torch.__version__, gymnasium=gym.__version__, numpy=np.__version__)
         about = dict(policy["args"], algorithm=ALGORITHM, versions=versions)
@@ -1141,7 +1148,7 @@ class Run:  # it charts, saves and evaluates whenever those fall due
     def save(self) -> None:
         started = monotonic()
         rest = dict(experience=self.experience.state_dict(), random=torch.get_rng_state())
-        write(self.folder / "checkpoint.pt", snapshot(self.agent, self.envs, ()) | rest)
+        write(self.folder / "checkpoint.pt", snapshot(self.agent, self.envs) | rest)
         self.publish(self.folder)
         say("Saved timestep", self.agent.timesteps, "in", self.folder)
         # Every 30 seconds, or less often if saving would take over a twentieth of the time.
@@ -1214,8 +1221,8 @@ def started(args: Args, kind: Any, on_evaluation: Any, make: Any) -> Iterator:
             (folder / (f"script-{now}.py" if now else "script.py")).write_bytes(source)
         writer = stack.enter_context(SummaryWriter(folder, purge_step=now + 1))
         run = Run(folder, envs, eval_envs, agent, experience, on_evaluation, writer.add_scalar)
-        for name in "SIGINT SIGTERM SIGHUP SIGUSR1 SIGUSR2".split():
-            with suppress(AttributeError, ValueError):  # Windows lacks it, or this is a thread
+        for name in "SIGINT SIGTERM SIGHUP SIGUSR1 SIGUSR2 SIGBREAK".split():
+            with suppress(AttributeError, ValueError):  # this system lacks it, or this is a thread
                 number = getattr(signal, name)
                 if getsignal(number) != SIG_IGN:  # as nohup leaves it
                     stack.callback(signal.signal, number, signal.signal(number, note_signal))
@@ -1225,7 +1232,8 @@ def started(args: Args, kind: Any, on_evaluation: Any, make: Any) -> Iterator:
                 run.evaluate()
         finally:
             try:
-                run.save()
+                if agent.timesteps > now:
+                    run.save()
             except Exception:
                 SIGNALS.clear()  # or the stop would hide it
                 raise

@@ -34,11 +34,11 @@ def opened(saved: dict[str, Any], script: Any, may_lack_critics: bool) -> dict[s
 
     task.observations = made_up_observations(task)
     if "experience" not in saved:
-        return script.snapshot(agent, task, leaving_out=Optimizer)
+        return script.snapshot(agent, task)
     if saved["algorithm"] == "ppo_recurrent" and saved["experience"]:
         remember_endings(agent, script.Step(*saved["experience"]))
     rest = {name: saved[name] for name in ("experience", "random")}
-    return script.snapshot(agent, task, leaving_out=()) | rest
+    return script.snapshot(agent, task) | rest
 
 
 def require_moments_fit(agent: Any) -> None:
