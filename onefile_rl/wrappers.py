@@ -74,8 +74,7 @@ class NextStep(VectorWrapper):
         rows = list(iterate(self.observation_space, observations))
         for row in np.flatnonzero(self.ended):
             rows[row] = last[row]
-        space = self.single_observation_space
-        return concatenate(space, rows, create_empty_array(space, self.num_envs))
+        return batched(self.single_observation_space, rows)
 
     def start_again(self) -> tuple:
         # The rows that wait keep their infos, or a count such as "lives" would seem to have fallen.
@@ -91,9 +90,14 @@ class NextStep(VectorWrapper):
         return observations, np.zeros(self.num_envs), terminated, truncated, infos
 
 
+def batched(space: Any, rows: list) -> Any:
+    empty: Any = create_empty_array(space, len(rows))
+    return concatenate(space, rows, empty)
+
+
 def spliced(rows: np.ndarray, chosen: dict, others: dict) -> dict:
     """Batched infos that have `chosen`'s values in these rows, and `others`' in the rest."""
-    infos = {}
+    infos: dict = {}
     both = others | chosen
     for key, sample in both.items():
         if str(key).startswith("_") and key[1:] in both:  # gymnasium's mask of the rows with a key
@@ -187,14 +191,16 @@ def make_held_out(
 ) -> HeldOut:
     """HeldOut-v0. The held-out task is training's, but for the id and the keys that are given.
 
-    Each is built by gym.make alone, so with none of a script's preprocessing for Atari.
+    Each is built by gym.make alone, so a game gets none of a script's preprocessing or presets.
     """
-    kwargs = env_kwargs or {}
-    eval_kwargs = merged(kwargs, eval_env_kwargs or {})
+    kwargs = dict(env_kwargs or {})
     if render_mode:
-        eval_kwargs["render_mode"] = render_mode
+        kwargs["render_mode"] = render_mode
+    eval_kwargs = merged(kwargs, eval_env_kwargs or {})
     return HeldOut(gym.make(env_id, **kwargs), gym.make(eval_env_id or env_id, **eval_kwargs))
 
 
 # gym.make has already put its own checks around each of the two.
-gym.register("HeldOut-v0", make_held_out, order_enforce=False, disable_env_checker=True)
+gym.register(
+    "HeldOut-v0", f"{__name__}:make_held_out", order_enforce=False, disable_env_checker=True
+)
