@@ -17,7 +17,7 @@ from ..scripts import ToolError
 from .baselines import baseline_groups, parse
 from .groups import Group, by_task, grouped, ranked
 from .plots import draw
-from .runs import Run, find, read
+from .runs import UNNAMED, Run, find, is_stale, read
 from .tables import table, table_over_tasks, write_csv
 
 
@@ -41,6 +41,9 @@ def compare(
         print(overall)
     for group in groups:
         describe(group)
+    for rule in rules:
+        if cut := rule.runs[0].cut:
+            print(f"warning: {rule.task}, {rule.label} had {cut} of its episodes cut short.")
     if plot:
         path = Path(plot) if Path(plot).suffix else Path(f"{plot}.png")
         save(path, lambda path: draw(by_task(everything), path))
@@ -67,7 +70,19 @@ def gather(run_dirs: Sequence[str | Path]) -> list[Run]:
             run.name = name or run.name
     if not runs:
         raise ToolError("these are files. Give a --run-dir, or a folder above some.")
-    return list(runs.values())
+    return without_stale(list(runs.values()))
+
+
+def without_stale(runs: list[Run]) -> list[Run]:
+    fresh = []
+    for run in runs:
+        if is_stale(run.folder):
+            print(f"note: {run.folder} is left out, as the run that it scored has trained on.")
+        else:
+            fresh.append(run)
+    if not fresh:
+        raise ToolError("these results are out of date. Run onefile-rl-evaluate again.")
+    return fresh
 
 
 def describe(group: Group) -> None:
@@ -75,7 +90,11 @@ def describe(group: Group) -> None:
     print(f"{name}: {shlex.join(str(run.folder) for run in group.runs)}")
     if len({run.settings.get("seed") for run in group.runs}) < len(group.runs):
         print(f"warning: {name} repeats a seed, so its intervals are too narrow.")
-    if group.task == "make_env" and not first.name:
+    if cut := sum(run.cut for run in group.runs):
+        print(f"warning: {name} had {cut} of its episodes cut short, at --eval-max-steps.")
+    if older := sum(run.own_episodes for run in group.runs):
+        print(f"note: an older release scored {older} of these, each on its own seed's episodes.")
+    if group.task == UNNAMED and not first.name:
         print("note: its task has no name, so it stands alone. To pool seeds, give NAME=FOLDER.")
 
 
@@ -100,18 +119,21 @@ def command(
 ) -> None:
     """Print a row for each experiment, over its seeds.
 
-    Runs are seeds of one experiment if they share their task, settings and parent's experiment, and
-    the source of their script and of their environment's class. A task is the id and the arguments
-    of the evaluations. Name a make_env= task by env_id, or each of its runs stands alone.
+    Runs are seeds of one experiment if they share their task, settings, parent's experiment and
+    the source of their script. A task is the id and the arguments of the evaluations. Name a
+    make_env= task by env_id, or each of its runs stands alone.
 
     Brackets and bands are 95% bootstrap intervals of the mean over seeds. Area is the mean height
-    of the training curve. Each number in `info` has a column for its sum over an episode, and one
-    for its last value. A run that ended before its budget shows its latest score and timestep, and
-    counts only toward the curves. Over several tasks, the experiments that are on all of them get
-    an interquartile mean, with a stratified bootstrap interval (Agarwal et al. 2021).
+    of the training curve. A run that ended before its budget shows its latest score and timestep,
+    and counts only toward the curves. Over several tasks, the experiments that are on all of them
+    get an interquartile mean, with a stratified bootstrap interval (Agarwal et al. 2021).
+
+    After `onefile-rl-evaluate RUN`, and until the run trains on, its row has that evaluation's
+    scores. Each number in `info` then has a column for its sum over an episode, and one for its
+    last value.
 
     Args:
-        run_dirs: run folders, the --run-dir of an --evaluate, or folders above some, each with an
+        run_dirs: run folders, results of onefile-rl-evaluate, or folders above some, each with an
             optional name for its group
         plot: also draw the curves and the final scores, in this .png, .svg or .pdf file; needs the
             plot extra

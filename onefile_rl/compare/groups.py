@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from .runs import Run, is_best, read_settings
+from ..wrappers import merged
+from .runs import UNNAMED, Run, is_best, read_settings
 
 # These make no group. A preset only gives defaults to other settings, which do.
 NOT_LEARNING = {
@@ -37,15 +38,9 @@ def known(values: Any) -> np.ndarray:
     return np.asarray(values, float)[np.isfinite(values)]
 
 
-def merged(old: Any, new: Any) -> Any:
-    if isinstance(old, dict) and isinstance(new, dict):
-        return old | {key: merged(old.get(key), value) for key, value in new.items()}
-    return new
-
-
 def task_of(settings: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     """The id and the arguments of the environment that a run was scored in."""
-    kwargs = merged(settings.get("env_kwargs") or {}, settings.get("eval_env_kwargs", {}))
+    kwargs = merged(settings.get("env_kwargs") or {}, settings.get("eval_env_kwargs") or {})
     return settings.get("eval_env_id") or settings["env_id"], kwargs
 
 
@@ -62,7 +57,7 @@ def experiment(settings: dict[str, Any], folder: Path, name: str, depth: int = 0
     if parent := found.pop("init_from", None):  # each seed may have a parent of its own
         found["init_from"] = experiment_in(Path(parent), name, depth) or {"folder": parent}
         found["init_from"]["best"] = is_best(Path(parent))
-    if "make_env" in (settings["env_id"], settings.get("eval_env_id")) and not name:
+    if UNNAMED in (settings["env_id"], settings.get("eval_env_id")) and not name:
         found["folder"] = str(folder)  # a function with no name may have built any task
     return found
 
@@ -98,7 +93,10 @@ def differences(own: dict[str, Any], peers: list[dict[str, Any]]) -> dict[str, s
 def title(task: tuple[str, dict], tasks: list[tuple[str, dict]]) -> str:
     env_id, kwargs = task
     unlike = differences(kwargs, [other for other_id, other in tasks if other_id == env_id])
-    return " ".join([env_id.removeprefix("make_env:"), *(f"{k}={x}" for k, x in unlike.items())])
+    name = env_id.removeprefix("make_env:")
+    if name in dict(tasks):  # a function's task is not the id that it is named after
+        name = env_id
+    return " ".join([name, *(f"{k}={x}" for k, x in unlike.items())])
 
 
 def label(run: Run, own: dict[str, Any], peers: list[dict[str, Any]]) -> str:

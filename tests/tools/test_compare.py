@@ -14,7 +14,7 @@ from torch.utils.tensorboard import SummaryWriter
 import sac
 from harness import ROOT, settings
 from onefile_rl import compare as tool
-from onefile_rl.compare import estimates, groups, runs
+from onefile_rl.compare import estimates, groups, plots, runs
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "error::UserWarning")
 
@@ -128,6 +128,31 @@ def test_success_rate_and_small_returns_are_shown(compare):
     assert "| Success |" in printed and "| −0.012 |  | 1.0 | 70% |" in printed
 
 
+def test_older_runs_own_measures_are_shown(compare):
+    path = write("a") / "results.json"
+    measures = {"deterministic": {"cost": {"sum": [2, 4], "last": [None, 1]}}}
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"measures": measures}))
+    printed = compare("my runs")
+    assert "| cost (last) | cost (sum) |" in printed and "| 1.0 | 1.0 | 3.0 |" in printed
+
+
+def test_seeds_share_the_timesteps_of_their_evaluations_though_each_is_a_few_late():
+    for seed, steps in {1: (100, 203, 301, 400, 431), 2: (102, 200, 303, 402, 415)}.items():
+        path = write(str(seed), seed=seed, eval_frequency=100, num_envs=4) / "results.json"
+        scores = [{"global_step": x, "eval": dict.fromkeys(runs.MODES, [x])} for x in steps]
+        path.write_text(json.dumps(scores[-1] | {"evaluations": scores}))
+    (group,) = grouped()
+    steps, curves = plots.evaluation_curves(group)
+    assert steps == [100, 200, 300, 400] and curves == [[100, 203, 301, 431], [102, 200, 303, 415]]
+    assert group.values("deterministic").tolist() == [431, 415]
+
+
+def test_functions_task_is_not_the_id_that_it_is_named_after():
+    write("a")
+    write("b", env_id="make_env:Task-v0")
+    assert [x.task for x in grouped()] == ["Task-v0", "make_env:Task-v0"]
+
+
 def test_many_groups_with_any_text_are_all_drawn(compare):
     for index in range(9):
         write(str(index), index or None, env_id="$^$", pay=f"$_{index}|^$")
@@ -146,6 +171,9 @@ def test_released_runs_are_read_through_links_beside_other_files(compare):
     shown = printed.count("not scored") + printed.count("unfinished at")
     results = [json.loads(x.read_text()) for x in Path("old").glob("*/*/results.json")]
     assert shown == sum(not x["eval"]["deterministic"] for x in results)
+    assert "an older release scored" in printed
+    with pytest.raises(SystemExit, match="older release.*onefile-rl-evaluate"):
+        compare(write("older"), "--baseline", "rule=builtins:len")
 
 
 @pytest.mark.parametrize(

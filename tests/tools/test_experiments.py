@@ -5,6 +5,7 @@ import importlib
 import sys
 from functools import partial
 from pathlib import Path
+from statistics import fmean
 
 import numpy as np
 import pytest
@@ -13,8 +14,11 @@ import dqn
 import probes
 from onefile_rl import compare
 from onefile_rl.compare import estimates
-from onefile_rl.compare.groups import Group
+from onefile_rl.compare.groups import Group, known
 from onefile_rl.compare.runs import Run
+from onefile_rl.evaluate import evaluate
+from onefile_rl.scripts import ToolError
+from onefile_rl.wrappers import HELD_OUT
 
 pytestmark = pytest.mark.parametrize("script", [dqn], ids=["dqn"])
 SHOP = """
@@ -47,6 +51,12 @@ def rows(*folders, **options):
     return [(x.task, x.label, len(x.runs)) for x in compare.compare(folders, **options)]
 
 
+def only_run(folder):
+    (group,) = compare.compare([folder])
+    (run,) = group.runs
+    return run
+
+
 def test_tasks_from_functions_are_pooled_only_under_a_name(train):
     for name, pay, seed in (("Low", 1, 1), ("Low", 1, 2), ("High", 5, 3)):
         make = partial(probes.Probe, "discrete", lengths=[2], rewards=[pay])
@@ -55,6 +65,16 @@ def test_tasks_from_functions_are_pooled_only_under_a_name(train):
     assert rows("named") == [("High", "dqn", 1), ("Low", "dqn", 2)]
     assert [count for *_, count in rows("bare")] == [1, 1, 1]
     assert rows("mine=bare/Low") == [("make_env", "mine", 2)]
+
+
+def test_id_names_a_task_that_a_function_builds(script, train, refusal):
+    make = partial(probes.Probe, "discrete")
+    folder = train(make_env=make, env_id="Battery").folder
+    script.train(script.Args(resume=folder, env_id="Battery", total_timesteps=72), make_env=make)
+    assert rows(folder) == [("Battery", "dqn", 1)]
+    assert "make_env=" in refusal(resume=folder, total_timesteps=96)
+    with pytest.raises(script.RunError, match="--init-from"):
+        script.train(script.Args(resume=folder, env_id="Inventory"), make_env=make)
 
 
 def test_fine_tuned_runs_are_seeds_of_each_other_and_not_of_their_parents(train, main):
@@ -66,40 +86,113 @@ def test_fine_tuned_runs_are_seeds_of_each_other_and_not_of_their_parents(train,
     assert [count for *_, count in rows("same=runs")] == [2, 2]
 
 
-def test_edit_to_the_environments_file_parts_the_runs(train, shop):
-    for seed in (1, 2, 3):
-        if seed == 3:
-            Path("shop.py").write_text(SHOP.replace("self.reward *", "2 * self.reward *"))
-        train({}, **shop, seed=seed, run_dir=f"runs/{seed}")
-    found = sorted((count, label[:16]) for _, label, count in rows("runs"))
-    assert found == [(1, "dqn env_digests="), (2, "dqn env_digests=")]
-
-
-def test_results_of_evaluate_are_compared_on_their_own_task(train, main, shop):
+def test_results_of_evaluate_are_compared_on_their_own_task(train, shop, monkeypatch):
     for seed in (1, 2):
         run = train({}, **shop, seed=seed, run_dir=f"runs/{seed}", eval_frequency=12)
-        for name, folder in (("last", run.dir), ("best", run.dir / "best")):
-            main(evaluate=folder, run_dir=f"runs/{name}{seed}", env_kwargs={"rewards": [9]})
-    assert sorted(rows("runs")) == [
+        evaluate(run.folder, env_kwargs={"rewards": [9]}, output=f"runs/last{seed}")
+        evaluate(run.folder / "best", env_kwargs={"rewards": [9]})
+    Path("runs").rename("moved")
+    monkeypatch.chdir("moved")
+    assert sorted(rows(".")) == [
         ("shop:Shop-v0", "dqn", 2),
         ("shop:Shop-v0 rewards=[9]", "dqn scored=best", 2),
         ("shop:Shop-v0 rewards=[9]", "dqn scored=last", 2),
     ]
 
 
-def test_baseline_plays_the_runs_own_episodes(train, shop, monkeypatch, capsys):
-    held_out = dict(eval_env_kwargs={"rewards": [10]}, eval_frequency=12, num_envs=2)
+def test_measures_are_shown_after_evaluate_until_the_run_trains_on(train, shop, capsys):
+    folder = train({}, **shop | {"eval_episodes": 0}, run_dir="runs/a").folder
+    assert only_run("runs").note == "not scored"
+    returns = evaluate(folder)["eval"]["deterministic"]
+    for given in ("runs", "runs/a/evaluation"):
+        run = only_run(given)
+        assert run.deterministic == fmean(returns) and len(known(run.curve))
+        assert run.measures.keys() == {"cost (last)", "cost (sum)"}
+    evaluate(folder, env_kwargs={"rewards": [9]})
+    evaluate(folder, output="runs/elsewhere")
+    assert len(rows("runs")) == 3
+    train(resume=folder, total_timesteps=48, eval_episodes=1)
+    assert only_run("runs").measures == {}
+    assert capsys.readouterr().out.count("left out") == 2
+
+
+def test_other_tasks_results_never_pass_for_the_runs_own(train, shop):
+    folder = train({}, **shop, run_dir="runs/a").folder
+    own = only_run("runs").deterministic
+    evaluate(folder, env_kwargs={"rewards": [9]}, output=folder / "evaluation")
+    scores = [x.runs[0].deterministic for x in compare.compare(["runs"])]
+    assert scores == pytest.approx([own, 9 * own])
+
+
+def test_episodes_that_were_cut_get_a_warning(train, capsys):
+    train(run_dir="runs/a", eval_max_steps=4, **SCORED)
+    assert len(rows("runs", baselines={"rule": lambda observation: 0})) == 2
+    assert capsys.readouterr().out.count("had 3 of its episodes cut short") == 2
+
+
+def test_baseline_draws_the_global_numbers_that_the_run_did(train):
+    class Weather(probes.Probe):
+        def step(self, action):
+            self.reward = np.random.random()
+            return super().step(action)
+
+    make = partial(Weather, "discrete", lengths=[2])
+    train(make_env=make, run_dir="runs/a", **SCORED)
+    run, rule = compare.compare(["runs"], baselines={"rule": lambda _: 0}, make_env=make)
+    assert rule.runs[0].deterministic == run.runs[0].deterministic
+
+
+def test_baseline_skips_a_lost_episode_as_the_run_did(train):
+    class Unlucky(probes.Probe):
+        """Its second evaluation episode is lost."""
+
+        def reset(self, *, seed=None, options=None):
+            self.reward = (seed or 0) % 10
+            self.is_lost = seed == dqn.EVALUATION_SEED + 1
+            return super().reset(seed=seed)
+
+        def step(self, action):
+            *rest, _ = super().step(action)
+            return *rest, {"discard_step": self.is_lost and self.count == self.length}
+
+    make = partial(Unlucky, "discrete", lengths=[2])
+    train(make_env=make, run_dir="runs/a", **SCORED)
+    run, rule = compare.compare(["runs"], baselines={"rule": lambda _: 0}, make_env=make)
+    assert rule.runs[0].deterministic == run.runs[0].deterministic == 2 * fmean([4, 6, 7])
+
+
+def test_baseline_waits_for_native_environments_to_be_scored_singly(train):
+    folder = train(env_id="CartPole-v1", native_envs=True, num_envs=3, **SCORED).folder
+    with pytest.raises(ToolError, match="onefile-rl-evaluate"):
+        rows(folder, baselines={"rule": lambda observation: 0})
+    evaluate(folder)
+    run, rule = compare.compare([folder], baselines={"rule": dqn.load_policy(folder)})
+    assert rule.runs[0].deterministic == run.runs[0].deterministic
+
+
+def test_baseline_has_a_row_for_each_number_of_episodes(train, shop):
     for seed in (1, 2):
-        train({}, **shop, **held_out, seed=seed, run_dir=f"runs/{seed}")
+        train({}, **shop | {"eval_episodes": seed}, seed=seed, run_dir=f"runs/{seed}")
+    runs, *rules = compare.compare(["runs"], baselines={"rule": lambda observation: 0})
+    scores = {rule.label: rule.runs[0].deterministic for rule in rules}
+    assert scores == {f"rule episodes={x.episodes}": x.deterministic for x in runs.runs}
+
+
+def test_baseline_plays_the_runs_own_episodes(train, shop, monkeypatch, capsys):
+    task = dict(env_id=shop["env_id"], env_kwargs={"actions": "discrete"})
+    held_out = dict(env_id=HELD_OUT, env_kwargs=task | {"eval_env_kwargs": {"rewards": [10]}})
+    for seed in (1, 2):
+        train(**shop | held_out, num_envs=2, seed=seed, run_dir=f"runs/{seed}")
     words = "+1+1=runs --baseline rule=shop:always --baseline zero=0 --csv a.csv --plot a.pdf"
     monkeypatch.setattr(sys, "argv", ["tool", *words.split()])
     compare.main()
     printed = capsys.readouterr().out
     assert "| cost (last) | cost (sum) |" in printed and "| zero | 0.0 |" in printed
     table = list(csv.DictReader(Path("a.csv").read_text("utf-8").splitlines()))
-    assert [row["group"] for row in table] == ["'+1+1"] * 2 + ["rule"] * 2 + ["zero"]
+    assert [row["group"] for row in table] == ["'+1+1"] * 2 + ["rule", "zero"]
+    assert {row["task"] for row in table} == {"shop:Shop-v0"}
     scores = [float(row["deterministic"]) for row in table]
-    assert scores[2:4] == pytest.approx(scores[:2]) and scores[0] != scores[1] > 3
+    assert scores[0] == scores[1] == scores[2] > 3
     assert [table[2]["cost (sum)"], table[2]["cost (last)"]] == ["3.0", "1.0"]
     assert Path("a.pdf").read_bytes().startswith(b"%PDF")
 
