@@ -1,6 +1,7 @@
 """Each algorithm's update, written from its paper with stock torch and none of the scripts' code.
 
-A network is a dict of weights, copied from an agent's and under the same names.
+A network is a dict of weights, copied from an agent's and under the same names. Noise is drawn in
+the agent's order, so one seed gives both the same.
 """
 
 import math
@@ -10,8 +11,13 @@ import torch
 from torch.distributions import Categorical, Normal, TanhTransform, TransformedDistribution
 
 
-def copy_weights(network):
-    return {name: x.detach().clone().requires_grad_() for name, x in network.named_parameters()}
+def weights_of(part):
+    """A network's weights by name, or a lone weight."""
+    return dict(part.named_parameters()) if isinstance(part, torch.nn.Module) else {"": part}
+
+
+def copy_weights(part):
+    return {name: x.detach().clone().requires_grad_() for name, x in weights_of(part).items()}
 
 
 def linear(weights, name, x):
@@ -25,11 +31,11 @@ def standardized(weights, name, x, axis, eps=1e-5):
     return x * weights[f"{name}.weight"] + weights[f"{name}.bias"]
 
 
-def mlp(weights, prefix, x, activation):
+def mlp(weights, prefix, x, activation, first=0):
     """Two hidden layers, numbered as nn.Sequential numbers them."""
-    x = activation(linear(weights, f"{prefix}0", x))
-    x = activation(linear(weights, f"{prefix}2", x))
-    return linear(weights, f"{prefix}4", x)
+    x = activation(linear(weights, f"{prefix}{first}", x))
+    x = activation(linear(weights, f"{prefix}{first + 2}", x))
+    return linear(weights, f"{prefix}{first + 4}", x)
 
 
 def descend(optimizer, loss, max_norm=math.inf):
@@ -102,10 +108,12 @@ class Rainbow(DQN):
             )
         }
 
-    def perturbed(self, weights, noise):
+    def perturbed(self, weights):
         """The plain network that one draw of factorised noise makes."""
         if not self.args.noisy:
             return weights
+        normal = torch.randn(sum(self.noise_sizes.values()))
+        noise = normal.sign() * normal.abs().sqrt()
         pieces = noise.split(list(self.noise_sizes.values()))
         pieces, plain = dict(zip(self.noise_sizes, pieces, strict=True)), dict(weights)
         for layer in {layer for layer, _ in pieces}:
@@ -146,32 +154,28 @@ class Rainbow(DQN):
             return -weight * (self.project(reward.item(), discount.item(), then) * now.log()).sum()
         return weight * huber(reward + discount * then.detach() - now, self.args.huber_delta)
 
-    def learn(self, *arguments):
-        batch, masks = arguments[:6], arguments[7:]
-        online_noise, target_noise, chooser_noise = arguments[6]
-        self.draws = (
-            self.perturbed(self.online, online_noise),
-            self.perturbed(self.target, target_noise),
-            self.perturbed(self.online, chooser_noise),
-        )
-        super().learn(*batch, *masks)
+    def learn(self, *batch):
+        target = self.perturbed(self.target)
+        chooser = self.perturbed(self.online) if self.args.double else None
+        self.draws = self.perturbed(self.online), target, chooser
+        super().learn(*batch)
 
 
 class SAC:
-    NETWORKS = ("actor", "critics", "target_critics", "temperature")
+    NETWORKS = ("actor", "critics", "target_critics", "log_alpha")
 
     def __init__(self, args, agent):
         self.args, self.actor = args, copy_weights(agent.actor)
         self.critics = copy_weights(agent.critics)
         self.target_critics = copy_weights(agent.target_critics)
-        self.temperature = {"log_alpha": torch.tensor(math.log(args.alpha), requires_grad=True)}
+        self.log_alpha = {"": torch.tensor(math.log(args.alpha), requires_grad=True)}
         betas = (args.adam_beta1, 0.999)
         self.actor_adam = torch.optim.Adam(self.actor.values(), args.policy_lr, betas)
         self.critic_adam = torch.optim.Adam(self.critics.values(), args.q_lr, betas)
-        self.temperature_adam = torch.optim.Adam(self.temperature.values(), args.q_lr, betas)
+        self.temperature_adam = torch.optim.Adam(self.log_alpha.values(), args.q_lr, betas)
 
     def sample(self, observations, noise):
-        mean, log_std = mlp(self.actor, "layers.", observations, torch.relu).chunk(2, 1)
+        mean, log_std = mlp(self.actor, "", observations, torch.relu, first=1).chunk(2, 1)
         gaussian, tanh = Normal(mean, log_std.clamp(-20, 2).exp()), TanhTransform(cache_size=1)
         actions = tanh(gaussian.loc + gaussian.scale * noise)
         return actions, TransformedDistribution(gaussian, tanh).log_prob(actions).sum(1)
@@ -182,14 +186,15 @@ class SAC:
 
     def soft_values(self, critics, observations, noise):
         actions, log_probs = self.sample(observations, noise)
-        alpha = self.temperature["log_alpha"].exp().item()
+        alpha = self.log_alpha[""].exp().item()
         return torch.min(*self.qs(critics, observations, actions)) - alpha * log_probs, log_probs
 
     def qs_and_next_values(self, observations, actions, after, noise):
         next_values, _ = self.soft_values(self.target_critics, after, noise)
         return self.qs(self.critics, observations, actions), next_values
 
-    def learn(self, observations, actions, rewards, discounts, after, noise):
+    def learn(self, observations, actions, rewards, discounts, after):
+        noise = [torch.randn_like(actions) for _ in range(2)]
         qs, next_values = self.qs_and_next_values(observations, actions, after, noise[0])
         targets = rewards + discounts * next_values.detach()
         descend(self.critic_adam, sum(((q - targets) ** 2 / 2).mean() for q in qs))
@@ -198,7 +203,7 @@ class SAC:
         descend(self.actor_adam, -values.mean())
 
         if self.args.autotune:
-            alpha = self.temperature["log_alpha"].exp()
+            alpha = self.log_alpha[""].exp()
             target_entropy = self.args.entropy_per_dimension * actions.shape[1]
             descend(self.temperature_adam, (-alpha * (log_probs.detach() + target_entropy)).mean())
         if not self.args.crossq:
@@ -239,7 +244,7 @@ class CrossQ(SAC):
         next_actions, log_probs = (x.detach() for x in self.sample(after, noise))
         both = torch.cat([after, observations]), torch.cat([next_actions, actions])
         qs, half = self.qs(self.critics, *both, learning=True), len(after)
-        alpha = self.temperature["log_alpha"].exp().item()
+        alpha = self.log_alpha[""].exp().item()
         return [q[half:] for q in qs], torch.min(*qs)[:half] - alpha * log_probs
 
 
@@ -263,20 +268,24 @@ def without_extremes(values):
 
 
 class PPO:
-    NETWORKS = ("actor", "critic")
+    NETWORKS = ("actor", "critic", "log_std")
+    READERS = (("actor", 0), ("critic", 0))  # the layers that read observations
     LEAST_STD = 0
 
     def __init__(self, args, agent):
         self.args = args
-        self.actor, self.critic = copy_weights(agent.actor), copy_weights(agent.critic)
-        weights = [*self.actor.values(), *self.critic.values()]
+        networks = {name: copy_weights(getattr(agent, name)) for name in self.NETWORKS}
+        vars(self).update(networks)
+        weights = [x for network in networks.values() for x in network.values()]
         self.adam = torch.optim.Adam(weights, args.learning_rate, eps=1e-5)
         self.inputs, self.outputs, self.history = Moments(), Moments(), []
         self.clip, self.gamma = args.clip_coef, args.gamma
 
+    def means(self, observations):
+        return mlp(self.actor, "", observations, torch.tanh)
+
     def policy(self, observations):
-        mean = mlp(self.actor, "mean.", observations, torch.tanh)
-        return Normal(mean, self.actor["log_std"].exp())
+        return Normal(self.means(observations), self.log_std[""].exp())
 
     def log_probs(self, observations, actions):
         return self.policy(observations).log_prob(actions).sum(1)
@@ -286,6 +295,9 @@ class PPO:
 
     def values(self, observations):
         return mlp(self.critic, "", observations, torch.tanh)[:, 0]
+
+    def next_values(self, after):
+        return self.values(after)
 
     def learn(self, advantages, observations, actions, old_log_probs, returns, *masks):
         args = self.args
@@ -309,8 +321,8 @@ class PPO:
         old_mean, old_std, kept = self.inputs.mean, self.inputs.std, without_extremes(raw)
         self.inputs.add(kept.mean(0), kept.var(0, correction=0))
         if len(self.inputs.batches) > 1:
-            for network in (self.actor, self.critic):
-                weight, bias = [x for name, x in network.items() if "0." in name]
+            for network, layer in self.READERS:
+                weight, bias = (getattr(self, network)[f"{layer}.{x}"] for x in ("weight", "bias"))
                 bias += weight @ ((self.inputs.mean - old_mean) / old_std)
                 weight *= self.inputs.std / old_std
 
@@ -338,7 +350,7 @@ class PPO:
     def estimate(self, observations, rewards, after, terminated, ended):
         """Advantages, each a sum of δs to its episode's end, and the critic's targets."""
         gamma, values = self.gamma, self.values(observations)
-        deltas = rewards + torch.where(terminated, 0, gamma * self.values(after)) - values
+        deltas = rewards + torch.where(terminated, 0, gamma * self.next_values(after)) - values
         advantages = torch.zeros_like(deltas)
         for start in range(len(deltas)):
             for t in range(start, len(deltas)):
@@ -360,7 +372,7 @@ class PPO:
         rewards = self.scaled(rewards, terminated) if args.norm_reward else rewards
         old_log_probs = self.log_probs(observations, actions, *masks).detach()
         for epoch in range(args.update_epochs):
-            if epoch == 0 or args.recompute_advantages:
+            if epoch == 0 or getattr(args, "recompute_advantages", False):
                 advantages, returns = self.estimate(observations, rewards, after, terminated, ended)
                 if args.norm_adv:
                     least_std = self.LEAST_STD if args.norm_reward else 0
@@ -371,12 +383,16 @@ class PPO:
 
 
 class DiscretePPO(PPO):
+    NETWORKS = ("actor", "critic")
     CHOICES = (4, 2, 3)
     LEAST_STD = 0.1
 
+    def logits(self, observations):
+        return mlp(self.actor, "", observations, torch.tanh)
+
     def parts(self, observations, masks):
         """For each row and part, the allowed choices and a distribution over those alone."""
-        logits = mlp(self.actor, "logits.", observations, torch.tanh)
+        logits = self.logits(observations)
         masks = torch.ones_like(logits, dtype=torch.bool) if masks is None else masks
         for row, mask in zip(logits, masks, strict=True):
             pairs = zip(row.split(self.CHOICES), mask.split(self.CHOICES), strict=True)
@@ -396,3 +412,63 @@ class DiscretePPO(PPO):
     def update(self, raw, actions, rewards, after, terminated, ended, progress, *masks):
         self.clip = self.args.clip_coef * (1 - progress if self.args.anneal_clip else 1)
         super().update(raw, actions, rewards, after, terminated, ended, progress, *masks)
+
+
+class RecurrentPPO(DiscretePPO):
+    """An action is a few numbers and then CHOICES. Both networks read an LSTM."""
+
+    NETWORKS = ("features", "lstm", "actor", "critic", "log_std")
+    READERS = (("features", 1),)
+
+    def __init__(self, args, agent):
+        super().__init__(args, agent)
+        self.state = self.blank = torch.zeros(2, args.memory_size)
+        self.numbers = len(self.log_std[""])
+
+    def step(self, observation, state):
+        (h, c), lstm = state, self.lstm
+        x = linear(self.features, 1, observation).tanh()
+        gates = lstm["weight_ih_l0"] @ x + lstm["bias_ih_l0"]
+        gates = gates + lstm["weight_hh_l0"] @ h + lstm["bias_hh_l0"]
+        enter, keep, new, leave = gates.chunk(4)
+        c = keep.sigmoid() * c + enter.sigmoid() * new.tanh()
+        return leave.sigmoid() * c.tanh(), c
+
+    def memories(self, observations):
+        """Along the rollout. Where a sequence starts, the state is the one that acting had."""
+        outputs, state = [], None
+        for t, observation in enumerate(observations):
+            state = self.step(observation, self.starts.get(t, state))
+            outputs.append(state[0])
+        return torch.stack(outputs)
+
+    def means(self, observations):
+        return super().means(self.memories(observations))[:, : self.numbers]
+
+    def logits(self, observations):
+        return super().logits(self.memories(observations))[:, self.numbers :]
+
+    def values(self, observations):
+        return super().values(self.memories(observations))
+
+    def next_values(self, after):
+        outputs = [self.step(x, state)[0] for x, state in zip(after, self.acted, strict=True)]
+        return super().values(torch.stack(outputs))
+
+    def log_probs(self, observations, actions, masks=None):
+        numbers, indices = actions[:, : self.numbers], actions[:, self.numbers :].long()
+        gaussian = PPO.log_probs(self, observations, numbers)
+        return gaussian + super().log_probs(observations, indices, masks)
+
+    def entropies(self, observations, masks=None):
+        return PPO.entropies(self, observations) + super().entropies(observations, masks)
+
+    def update(self, raw, actions, rewards, after, terminated, ended, progress, *masks):
+        self.starts, self.acted = {}, []
+        with torch.no_grad():
+            for t, observation in enumerate(self.normalized(raw)):
+                if t == 0 or ended[t - 1] or t - max(self.starts) == self.args.sequence_length:
+                    self.starts[t] = self.state
+                self.acted.append(self.step(observation, self.state))
+                self.state = self.blank if ended[t] else self.acted[-1]
+        PPO.update(self, raw, actions, rewards, after, terminated, ended, progress, *masks)

@@ -2,9 +2,7 @@
 
 import math
 import re
-import signal
 
-import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -15,109 +13,28 @@ import ppo_discrete
 import probes
 import rainbow
 from bare_agents import agent_of
+from dials import SPACES
 from harness import PPOS, SCRIPTS, checkpoint, is_discrete, one_step, only, ready_slots, weights
+from masked import allowed
 from onefile_rl.export.deployed import Deployed
 from onefile_rl.scripts import ToolError
 
-SPACES = {
-    "five": spaces.Discrete(5, start=-1),
-    "dials": spaces.MultiDiscrete([12, 3], start=[0, -1]),
-    "wide": spaces.MultiDiscrete([250, 11]),
-    "table": spaces.MultiDiscrete([[3, 4], [5, 3]], np.int16, start=[[0, 7], [-2, 1]]),
-    "switches": spaces.MultiBinary(3),
-    "panel": spaces.MultiBinary([2, 3]),
-    "pair": spaces.Tuple([spaces.Discrete(3), spaces.Discrete(2)]),
-    "named": spaces.Dict(gear=spaces.Discrete(3, start=1), lamps=spaces.MultiBinary(2)),
-}
 masking_scripts = only(*filter(is_discrete, SCRIPTS))
-
-
-class Dials(probes.Probe):
-    """Episodes of one step, in which each part of the action pays 1 for its `best` setting."""
-
-    def __init__(self, space, best, stop_at=None):
-        super().__init__(observations="constant", lengths=[1])
-        self.action_space, self.best, self.stop_at = SPACES[space], best, stop_at
-
-    def step(self, action):
-        observation, _, *rest = super().step(action)
-        if len(self.seen) == self.stop_at:
-            signal.raise_signal(signal.SIGINT)
-        space = self.action_space
-        pairs = zip(*(ppo_discrete.leaves(space, x) for x in (action, self.best)), strict=True)
-        return observation, float(sum(np.sum(np.equal(*pair)) for pair in pairs)), *rest
-
-
-def allowed(count, choices):
-    """For each part, two choices that move on with each step."""
-    return [np.isin(np.arange(n), [count % n, (count + 2) % n]) for n in choices]
-
-
-class Masked(probes.Probe):
-    """Fails on an action that `allowed` forbids. From step `empty_at` on, part 0 has none."""
-
-    def __init__(self, space="five", form="joined", empty_at=math.inf, **rest):
-        super().__init__(**rest)
-        self.action_space, self.form, self.empty_at = SPACES[space], form, empty_at
-        self.choices = [5] if space == "five" else self.action_space.nvec.ravel()
-        self.reused = np.zeros(sum(self.choices), bool)
-
-    def info(self):
-        parts = allowed(self.count, self.choices)
-        parts[0] &= self.count < self.empty_at
-        self.reused[:] = np.concatenate(parts)
-        forms = {
-            "joined": self.reused.astype(np.int8),
-            "reused": self.reused,
-            "parts": tuple(parts),
-            "lists": [part.tolist() for part in parts],
-            "short": self.reused[1:],
-        }
-        return {"action_mask": forms[self.form]}
-
-    def reset(self, *, seed=None, options=None):
-        return super().reset(seed=seed)[0], self.info()
-
-    def step(self, action):
-        chosen = np.ravel(action - self.action_space.start)
-        for choice, mask in zip(chosen, allowed(self.count, self.choices), strict=True):
-            assert mask[choice], f"{action} is masked at step {self.count}"
-        return *super().step(action)[:4], self.info()
-
-
-class Gate(probes.Probe):
-    """Pays 1 for its first step alone, and forbids action 0 only after step `at`."""
-
-    def __init__(self, at, **rest):
-        super().__init__("from -1", **rest)
-        self.at = at
-
-    def reset(self, *, seed=None, options=None):
-        return super().reset(seed=seed)[0], {"action_mask": [1, 1, 1]}
-
-    def step(self, action):
-        observation, _, *flags, _ = super().step(action)
-        mask = [int(self.count != self.at), 1, 1]
-        return observation, float(self.count == 1), *flags, {"action_mask": mask}
-
-
-for kind in (Dials, Masked, Gate):
-    gym.register(f"{kind.__name__}-v0", kind)
 
 
 def dials(space, best, **rest):
     quick = dict(num_steps=64, learning_rate=0.02, anneal_lr=False, num_envs=8)
-    return quick | dict(env_id="Dials-v0", env_kwargs=dict(space=space, best=best, **rest))
+    return quick | dict(env_id="dials:Dials-v0", env_kwargs=dict(space=space, best=best, **rest))
 
 
 def masked(**arguments):
-    return dict(env_id="Masked-v0", env_kwargs={"lengths": [7]} | arguments, action_masks=True)
+    env_kwargs = {"lengths": [7]} | arguments
+    return dict(env_id="masked:Masked-v0", env_kwargs=env_kwargs, action_masks=True)
 
 
-def actor_with_logits(logits, choices):
-    actor = ppo_discrete.Actor((1,), choices)
-    actor.logits.register_forward_hook(lambda *_: logits)
-    return lambda *masks: actor(torch.zeros(1, 1), *masks)
+def agent_for(choices, **settings):
+    args = ppo_discrete.Args(device="cpu", **settings)
+    return agent_of(ppo_discrete, args, spaces.MultiDiscrete(choices))
 
 
 @only(ppo_discrete)
@@ -132,7 +49,7 @@ def actor_with_logits(logits, choices):
     ],
 )
 def test_each_part_is_learned_in_its_own_shape_and_dtype(script, train, space, best):
-    policy = script.load_policy(train(**dials(space, best), total_timesteps=768).dir)
+    policy = script.load_policy(train(**dials(space, best), total_timesteps=768).folder)
     expected = np.array(best, SPACES[space].dtype)
     np.testing.assert_array_equal(policy([1]), expected, strict=True)
     module = Deployed(script, policy)
@@ -143,24 +60,24 @@ def test_each_part_is_learned_in_its_own_shape_and_dtype(script, train, space, b
 @only(ppo_discrete)
 @pytest.mark.parametrize("space, best", [("pair", (2, 0)), ("named", dict(gear=1, lamps=[0, 1]))])
 def test_nested_actions_are_learned_and_keep_their_nesting(script, train, space, best):
-    policy = script.load_policy(train(**dials(space, best), total_timesteps=768).dir)
+    policy = script.load_policy(train(**dials(space, best), total_timesteps=768).folder)
     np.testing.assert_equal(policy([1]), best)
     assert {type(action) for action in [policy([1]), *probes.opened[0].seen]} == {type(best)}
 
 
 def test_log_probability_is_the_sum_over_parts():
     logits = torch.tensor([[1.0] * 11 + [9] + [1, 2, 5]]).log()
-    parts = actor_with_logits(logits, [12, 3])()
+    parts = agent_for([12, 3]).policy(logits, None)
     log_prob = ppo_discrete.categorical_log_prob(torch.tensor([[11, 1]]), parts)
     assert log_prob.item() == pytest.approx(math.log(9 / 20) + math.log(2 / 8))
 
 
 def test_parts_are_sampled_apart_and_by_their_probabilities():
     torch.manual_seed(0)
-    agent = agent_of(ppo_discrete, ppo_discrete.Args(device="cpu"), spaces.MultiDiscrete([3, 2]))
+    agent = agent_for([3, 2])
     logits = torch.tensor([0.7, 0.2, 0.1, 0.25, 0.75]).log()
-    agent.actor.logits.register_forward_hook(lambda _, __, output: logits.expand_as(output))
-    actions = agent.act(torch.zeros(20_000, 1)).numpy()
+    agent.actor.register_forward_hook(lambda _, __, output: logits.expand_as(output))
+    actions = agent.act(torch.zeros(20_000, 1), None).numpy()
     shares = np.bincount(actions @ [2, 1]) / len(actions)
     assert shares == pytest.approx(np.outer([0.7, 0.2, 0.1], [0.25, 0.75]).ravel(), abs=0.01)
 
@@ -170,15 +87,15 @@ def test_250_by_11_is_learned_stopped_resumed_and_evaluated(script, train):
     task = dials("wide", [137, 4], stop_at=200) | dict(num_steps=512, hidden_sizes=(32,))
     with pytest.raises(KeyboardInterrupt):
         train(**task, total_timesteps=6144, run_dir="a")
-    assert checkpoint("a")["global_step"] in (1592, 1600)  # before that step, or after it
+    assert checkpoint("a")["attributes"]["timesteps"] == 1600
     agent = train(resume="a", env_kwargs={"stop_at": None}).agent
-    assert agent.actor.logits[-1].out_features == 261
+    assert agent.actor[-1].out_features == 261
     assert script.evaluate(script.Args(evaluate="a"))["deterministic"] == [2] * 10
 
 
 def test_masked_choice_has_no_probability_entropy_or_gradient():
     logits = torch.zeros(1, 3, requires_grad=True)
-    parts = actor_with_logits(logits, [3])(torch.tensor([[True, False, True]]))
+    parts = agent_for([3], action_masks=True).policy(logits, torch.tensor([[True, False, True]]))
     entropy = ppo_discrete.categorical_entropy(parts)
     assert parts[0].exp().tolist() == [[0.5, 0, 0.5]]
     assert entropy.item() == pytest.approx(math.log(2))
@@ -203,10 +120,10 @@ def test_reused_mask_is_kept_for_each_environment_and_across_a_resume(script, tr
     if stops:
         with pytest.raises(KeyboardInterrupt):
             train(**task, run_dir="a")
-        assert 0 < checkpoint("a")["global_step"] < 48
+        assert 0 < checkpoint("a")["attributes"]["timesteps"] < 48
     kept = train(**dict(resume="a", env_kwargs={"fault": None}) if stops else task).experience
     if batches:
-        counts, masks = (batches[0][x].flatten(0, 1).numpy() for x in ("observations", "masks"))
+        counts, masks = (x[batches[0].valid] for x in (batches[0].observations, batches[0].masks))
     else:  # a terminal state's mask is never used
         *_, discounts, counts, masks = kept.transitions(ready_slots(kept)).values()
         counts, masks = counts[discounts > 0], masks[discounts > 0]
@@ -222,7 +139,7 @@ def test_masks_for_each_part_equal_their_concatenation(train, space):
         for form in ("joined", "parts", "lists")
     )
     for run in others:
-        assert torch.equal(weights(run.dir), weights(joined.dir))
+        assert torch.equal(weights(run.folder), weights(joined.folder))
 
 
 @pytest.mark.parametrize("time_limit", [False, True])
@@ -231,14 +148,16 @@ def test_masks_for_each_part_equal_their_concatenation(train, space):
 )
 def test_target_takes_the_best_allowed_action(script, train, spy, n, time_limit):
     scalar = dict(n_step=n, distributional=False) if script is rainbow else {}
-    task = dict(env_id="Gate-v0", env_kwargs=dict(at=n, max_episode_steps=n if time_limit else 4))
+    task = dict(
+        env_id="masked:Gate-v0", env_kwargs=dict(at=n, max_episode_steps=n if time_limit else 4)
+    )
     plain = dict(gamma=0.5 ** (1 / n), norm_reward=False, total_timesteps=12, batch_size=32)
     run = train(**task, **plain, **scalar, action_masks=True)
     qs = torch.tensor([9.0, 2, 4])
     for network in (run.agent.online, run.agent.target):
         network.register_forward_hook(lambda _, __, output: 0 * output + qs.view(output.shape[1:]))
     at_start = spy(run.experience, "transitions", lambda _, x: x["observations"][:, 0] == 0)
-    targets = spy(script, "td_target", lambda _, result: result.flatten())
+    targets = spy(script, "huber_loss", lambda arguments, _: arguments[1])
     run.agent.update(run.experience, 0)
     assert targets[0][at_start[0]].unique().tolist() == pytest.approx([3])
 
@@ -246,7 +165,7 @@ def test_target_takes_the_best_allowed_action(script, train, spy, n, time_limit)
 @masking_scripts
 def test_empty_mask_is_harmless_at_a_terminal_state(train):
     runs = [train(**masked(**empty), eval_episodes=1) for empty in ({}, {"empty_at": 7})]
-    assert torch.equal(*(weights(run.dir) for run in runs))
+    assert torch.equal(*(weights(run.folder) for run in runs))
 
 
 @masking_scripts
@@ -255,8 +174,8 @@ def test_empty_mask_is_harmless_at_a_terminal_state(train):
     [
         (masked(empty_at=0), "allows nothing"),
         (masked(empty_at=3), "allows nothing"),
-        (masked(form="short"), r"action_mask for \[5\] choices"),
-        ({"action_masks": True}, "needs an action_mask"),
+        (masked(form="short"), r"for \[5\] choices"),
+        ({"action_masks": True}, 'needs an "action_mask"'),
     ],
     ids=["empty at reset", "empty later", "short", "missing"],
 )
@@ -273,7 +192,7 @@ def test_one_part_with_nothing_allowed_is_refused(script, train):
 
 @masking_scripts
 def test_loaded_policy_and_its_module_obey_a_mask(script, train):
-    policy = script.load_policy(train(**masked()).dir)
+    policy = script.load_policy(train(**masked()).folder)
     masks, actions = np.eye(5, dtype=np.int8), [-1, 0, 1, 2, 3]
     for deterministic in (True, False):
         assert [policy([0], deterministic, action_mask=mask) for mask in masks] == actions
@@ -281,7 +200,7 @@ def test_loaded_policy_and_its_module_obey_a_mask(script, train):
     state = torch.zeros(5, module.state_size)
     assert module(torch.zeros(5, 1), torch.from_numpy(masks), state)[0].tolist() == actions
     for act in (policy, module):
-        with pytest.raises((script.RunError, ToolError), match="needs an action_mask"):
+        with pytest.raises((script.RunError, ToolError), match="needs an .?action_mask"):
             act(torch.zeros(1))
 
 
@@ -294,28 +213,21 @@ def test_atari_preset_is_the_papers_and_its_clip_falls(script, train, spy):
     args = script.Args(env_id="ALE/Pong-v5")
     assert {name: getattr(args, name) for name in table_5} == table_5
     clips = spy(script, "clipped_policy_loss", lambda inputs, _: float(inputs[2]))
-    train(preset="atari", convolutions="none", total_timesteps=96)
+    train(preset="atari", total_timesteps=96)
     assert clips[::4] == pytest.approx([0.1, 0.075, 0.05, 0.025])
 
 
 @pytest.mark.parametrize(
-    "space, advice",
-    [
-        (spaces.Box(-1, 1, (2,)), "for Boxes"),
-        (SPACES["five"], "for a Discrete"),
-        (SPACES["wide"], "for discrete parts"),
-        (SPACES["panel"], "for discrete parts"),
-        (SPACES["pair"], "for discrete parts"),
-    ],
+    "space",
+    [spaces.Box(-1, 1, (2,)), *(SPACES[name] for name in ("five", "wide", "panel", "pair"))],
+    ids=str,
 )
-def test_refusal_names_scripts_that_take_the_space(space, advice):
-    takers, named = set(), set()
+def test_refusal_names_scripts_that_take_the_space(space):
+    takers, advice = set(), []
     for script in SCRIPTS:
         try:
             agent_of(script, script.Args(hidden_sizes=(2,), device="cpu"), space)
             takers.add(script.ALGORITHM)
         except script.RunError as error:
-            clause = str(error).partition(advice)[0].rpartition(" for ")[2]
-            named.add(frozenset(re.findall(r"(\w+)\.py", clause.rpartition("\n")[2])))
-    (scripts,) = named
-    assert scripts and scripts <= takers
+            advice.append(set(re.findall(r"(\w+)\.py", str(error))))
+    assert advice and all(named & takers for named in advice)

@@ -28,9 +28,8 @@ def greedy(script):
 
 def test_td_target():
     rewards, discounts, next_qs = tensor([1.0, 1]), tensor([0.99, 0]), tensor([[2.0, 3], [2, 3]])
-    expected = pytest.approx([3.97, 1])
-    assert dqn.td_target(rewards, discounts, next_qs, next_qs.argmax(1)).tolist() == expected
-    assert rainbow.td_target(rewards, discounts, next_qs.amax(1)).tolist() == expected
+    targets = dqn.td_target(rewards, discounts, next_qs, next_qs.argmax(1))
+    assert targets.tolist() == pytest.approx([3.97, 1])
 
 
 @pytest.mark.parametrize(("double", "target"), [(False, 3.97), (True, 2.98)])
@@ -43,7 +42,7 @@ def test_double_picks_with_the_online_network_and_values_with_the_target(
         *_, weight, bias = network.parameters()
         weight.data.zero_()
         bias.data.copy_(tensor(qs))
-    targets = spy(script, "td_target", lambda _, result: result.tolist())
+    targets = spy(script, "huber_loss", lambda arguments, _: arguments[1].tolist())
     run.agent.update(run.experience, 0)
     assert targets == [pytest.approx([target] * 8)]
 
@@ -68,7 +67,8 @@ def test_error_is_clipped_at_ten_spreads_of_the_returns_in_any_units(train, rewa
 
 def test_gradient_is_clipped(train):
     agent = train({"pays_for_action": True}, max_grad_norm=1e-3).agent
-    assert torch.cat([x.grad.flatten() for x in agent.weights]).norm() == pytest.approx(1e-3, 1e-3)
+    gradient = torch.cat([x.grad.flatten() for x in agent.online.parameters()])
+    assert gradient.norm() == pytest.approx(1e-3, 1e-3)
 
 
 def test_target_period_is_in_timesteps(script, train, spy):
@@ -82,24 +82,24 @@ def test_target_period_is_in_timesteps(script, train, spy):
 
 @pytest.mark.parametrize("tau", [1, 0.25])
 def test_target_copy(train, tau):
-    start = checkpoint(train(total_timesteps=16).dir)["parts"]["target"]
-    after = checkpoint(train(total_timesteps=20, tau=tau, learning_rate=0.1).dir)["parts"]
-    for name, old in start.items():
-        if "normalizers" in name:  # which the two share
-            old = after["online"][name]
-        torch.testing.assert_close(after["target"][name], old.lerp(after["online"][name], tau))
+    start = train(total_timesteps=16).agent
+    after = train(total_timesteps=20, tau=tau, learning_rate=0.1).agent
+    networks = (start.target, after.online, after.target)
+    for old, online, new in zip(*(x.parameters() for x in networks), strict=True):
+        assert not torch.equal(old, online)
+        torch.testing.assert_close(new, old.lerp(online, tau))
 
 
 @pytest.mark.parametrize("envs", [1, 3, 8])
 def test_schedules_follow_timesteps_not_vector_steps(script, train, spy, envs):
     copies = spy(script, "polyak_update")
-    epsilons = spy(script, "epsilons_at", lambda _, result: result[-1])
+    epsilons = spy(script, "epsilon_at", lambda arguments, result: (arguments[1], result))
     rates = spy(script.Agent, "learn", lambda call, _: call[0].optimizer.param_groups[0]["lr"])
     samples = spy(script.Replay, "sample")
     exploration = dict(exploration_fraction=0.5, end_e=0.2, learning_starts=24, **greedy(script))
     run = train(num_envs=envs, total_timesteps=240, learning_rate=0.01, **exploration)
     assert (run.results["updates"], len(copies)) == (54, 22)
-    assert [epsilons[t // envs] for t in (0, 48, 120, 216)] == pytest.approx([1, 0.68, 0.2, 0.2])
+    assert [dict(epsilons)[t] for t in (0, 48, 120, 216)] == pytest.approx([1, 0.68, 0.2, 0.2])
     progress, slack = np.arange(28, 241, 4) / 240, 1.001 * envs / 240
     assert rates == pytest.approx(0.01 * (1 - progress), abs=0.01 * slack)
     if script is rainbow:
@@ -126,20 +126,20 @@ def test_frozen_lake_is_one_hot(train):
     assert observations.shape[1] == 16 and (observations.sum(1) == 1).all()
 
 
-def test_users_own_images(train):
+def test_users_own_images(script, train):
     kinds = ("picture", "picture, channels first", "picture, float64")
     plain = dict(eval_episodes=1, norm_obs=False)  # which would take each float on its own
     runs = [train({"observations": kind, "lengths": [5]}, **plain) for kind in kinds]
     frames = runs[0].experience.frames
-    (image,) = runs[0].envs.layout.split(torch.from_numpy(frames[:1]))
+    image = script.as_images(torch.from_numpy(frames[:1, None]), runs[0].envs.spaces[0])
     assert (frames.dtype, image.shape[1:]) == (np.uint8, (3, 12, 14))
     assert image[0, :, 0, 0].tolist() == [0, 1, 2]
     for run in runs[1:]:
-        assert torch.equal(weights(run.dir), weights(runs[0].dir))
+        assert torch.equal(weights(run.folder), weights(runs[0].folder))
 
 
-def test_convolutions_that_do_not_fit(script, train):
-    with pytest.raises(script.RunError, match="too small"):
+def test_convolutions_that_do_not_fit(train):
+    with pytest.raises(RuntimeError, match="Kernel size can't be greater than actual input size"):
         train({"observations": "picture"}, convolutions="nature")
 
 
@@ -147,7 +147,7 @@ def test_lost_life_stops_the_bootstrap_and_the_game_goes_on(script, train):
     atari = dict(terminal_on_life_loss=True, clip_rewards=True)
     run = train(env_id="probes:Lives-v0", gamma=0.5, **atari, **one_step(script, 24))
     observations, _, rewards, discounts, _ = stored(run)
-    assert charts(run.dir)["charts/episodic_return"] == [30] * 4
+    assert charts(run.folder)["charts/episodic_return"] == [30] * 4
     assert observations[:, 0].tolist() == [0, 1, 2, 3, 4, 5] * 4
     assert (rewards.tolist(), discounts.tolist()) == ([0, 1] * 12, [0.5, 0] * 12)
 
@@ -183,20 +183,21 @@ def test_named_preset_wins_over_the_environment_and_survives_resuming(script, ma
 
 @pytest.mark.parametrize("shape", [(8, 8, 12), (12, 8, 8)])
 def test_board_with_more_channels_than_rows(script, shape):
-    assert script.Layout(Box(0, 1, shape, bool), script.Args()).shapes == [(12, 8, 8)]
+    frames = torch.zeros(1, 1, 12 * 8 * 8)
+    assert script.as_images(frames, Box(0, 1, shape, bool)).shape == (1, 12, 8, 8)
 
 
-def test_atari_stores_each_frame_once_and_rebuilds_what_the_agent_saw(script, train, spy):
+def test_atari_stores_each_frame_once_and_rebuilds_what_the_agent_saw(script, train):
     pytest.importorskip("ale_py", reason="needs the atari extra")
-    seen = spy(script.Agent, "act", lambda inputs, _: inputs[1][0].numpy())
     short = dict(eval_episodes=1, eval_max_steps=5, train_frequency=50, **one_step(script, 150))
     run = train(env_id="ALE/Breakout-v5", **short)
     replay = run.experience
     observations, _, _, discounts, _ = stored(run)
-    np.testing.assert_equal(observations, seen[:150])
+    np.testing.assert_equal(observations, [step.observation for step in run.added])
+    assert observations.shape == (150, 4 * 84 * 84)
     assert sum(column.nbytes for column in replay.columns().values()) / replay.filled < 7100
-    assert (discounts == 0).sum() > len(charts(run.dir).get("charts/episodic_return", []))
-    np.testing.assert_equal(stored(train(resume=run.dir)), stored(run))
+    assert (discounts == 0).sum() > len(charts(run.folder).get("charts/episodic_return", []))
+    np.testing.assert_equal(stored(train(resume=run.folder)), stored(run))
     ale = script.make_env(run.args).unwrapped.ale
     assert ale.getFloat("repeat_action_probability") == 0
     assert ale.getInt("max_num_frames_per_episode") == 108_000
@@ -228,26 +229,26 @@ def test_replay_equals_whole_episodes_kept_in_lists(script, steps, length, histo
 
     for env, ending in steps:
         lane = lanes[env]
-        if first := not lane or lane[-1]["over"]:
+        if not lane or lane[-1]["over"]:
             if ending == "discarded":
                 continue
             lane.append({"frames": [new_frame(env)], "discounts": []})
         episode, terminated = lane[-1], ending in ("terminated", "life lost")
         episode["over"] = ending not in ("on", "life lost")
-        episode["told"] = ending in ("terminated", "truncated")
-        if ending != "discarded":
+        if ending == "discarded":
+            replay.add(transition(script, env=env, envs=2, valid=False, done=True))
+        else:
             episode["frames"].append(new_frame(env))
             now, after = (stack(episode, len(episode["discounts"]) + t) for t in (0, 1))
             episode["discounts"].append(0 if terminated else 0.5)
-            step = dict(env=env, envs=2, first=first, terminated=terminated, ended=episode["over"])
+            step = dict(env=env, envs=2, terminated=terminated, done=episode["over"])
             replay.add(transition(script, now, after, action=now[-1] % 7, reward=now[-1], **step))
 
     allowed, required = set(), set()
     for env, lane in enumerate(lanes):
         for episode in lane:
             frames, discounts = episode["frames"], episode["discounts"]
-            closed = episode["told"] or episode is not lane[-1]  # the next one's start tells too
-            for t in range(len(discounts) - (0 if closed else n - 1)):
+            for t in range(len(discounts) - (0 if episode["over"] else n - 1)):
                 end = min(t + n, len(discounts))
                 total = sum(frames[i] * np.prod(discounts[t:i]) for i in range(t, end))
                 whole = (frames[t] % 7, total, np.prod(discounts[t:end]))

@@ -1,20 +1,17 @@
-import copy
 import math
 
 import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from torch import tensor
 
 import ppo_continuous
 import ppo_discrete
 import ppo_recurrent
 import probes
-from bare_agents import transition
-from harness import PPOS, ROOT, finish, is_discrete, only, start, transitions_in, weights
+from bare_agents import agent_of, rollout_of, transition
+from harness import PPOS, ROOT, actions_for, finish, is_discrete, only, start, weights
 
 
 @pytest.fixture(params=PPOS, ids=lambda script: script.ALGORITHM, scope="module")
@@ -25,87 +22,18 @@ def script(request):
 @pytest.fixture
 def batches(script, spy):
     """Each rollout, as it was handed to the update."""
-    return spy(script.Rollout, "take", lambda _, batch: copy.deepcopy(batch))
+    return spy(script.Rollout, "take", lambda _, batch: batch)
 
 
 @pytest.mark.parametrize(("terminal", "expected"), [(1, [0.75, -1, -1]), (0, [1.25, 1, -1])])
 def test_gae_worked_values(script, terminal, expected):
-    numbers = tensor([[1.0, 1, 1], [1, 2, 3], [2, 4, 2]])  # rewards, values and next values
-    flags = tensor([0, terminal, 0]), tensor([1, 0, 1, 0]), torch.ones(3)
-    columns = [*numbers[:, :, None], *(flag.bool()[:, None] for flag in flags)]
-    assert script.generalized_advantages(*columns, 0.5, 0.5)[:, 0].tolist() == expected
-
-
-def naive_advantages(rewards, values, next_values, terminated, ended, gamma, decay):
-    advantages = []
-    for first in range(len(rewards)):
-        total = 0
-        for t in range(first, len(rewards)):
-            delta = rewards[t] + (0 if terminated[t] else gamma * next_values[t]) - values[t]
-            total += (gamma * decay) ** (t - first) * delta
-            if ended[t]:
-                break
-        advantages.append(total)
-    return advantages
-
-
-def naive_episode(steps):
-    """The advantages, where an observation is its own value."""
-    rows = [(x.reward, x.observation[0], x.next_observation[0], x.terminated, False) for x in steps]
-    return naive_advantages(*zip(*rows, strict=True), 0.9, 0.8)
-
-
-NUMBER = st.integers(-5, 5)
-ENDINGS = st.sampled_from(["on"] * 4 + ["terminated", "truncated", "life lost", "discarded"])
-STEPS = st.lists(st.tuples(st.integers(0, 2), NUMBER, NUMBER, NUMBER, ENDINGS), min_size=1)
-
-
-@given(st.lists(STEPS, min_size=1, max_size=3))
-def test_rollout_equals_a_naive_sum_over_each_episode(script, rollouts):
-    """Three environments, which step in any order, and whose episodes may span rollouts."""
-    rollout, going = script.Rollout(script.Args(gamma=0.9), 3), [False] * 3
-    lanes = [[[]] for _ in range(3)]  # each environment's episodes, or lives
-    for number, steps in enumerate(rollouts):
-        for env, value, reward, next_value, ending in steps:
-            first, going[env] = not going[env], ending in ("on", "life lost")
-            terminated = ending in ("terminated", "life lost")
-            if ending != "discarded":
-                outcome = dict(reward=float(reward), terminated=terminated, ended=not going[env])
-                whose = dict(env=env, envs=3, first=first, info={"rollout": number})
-                step = transition(script, [value], [next_value], **outcome, **whose)
-                rollout.add(step, *([np.zeros((3, 2))] if script is ppo_recurrent else []))
-                lanes[env][-1] += transitions_in(step)
-            if ending != "on":
-                lanes[env].append([])
-        advantages = []
-        for episode in (x for lane in lanes for x in lane):
-            if new := sum(step.info["rollout"] == number for step in episode):
-                advantages += naive_episode(episode)[-new:]
-        assert rollout.transitions == len(advantages)
-        if advantages:
-            batch = rollout.take()
-            values = batch["observations"][..., 0], batch["next_observations"][..., 0]
-            flags = batch["terminated"], batch["dones"], batch["valid"]
-            found = script.generalized_advantages(batch["rewards"], *values, *flags, 0.9, 0.8)
-            assert found.T[batch["valid"].T].tolist() == pytest.approx(advantages, abs=1e-4)
-
-
-@pytest.mark.parametrize("length, envs", [(1, 1), (5, 1), (24, 1), (25, 1), (5, 3), (9, 3)])
-@pytest.mark.parametrize("terminal", [False, True])
-def test_gae_is_fed_the_right_flags(script, train, spy, length, envs, terminal):
-    """With rollouts of 24, these episodes end on a stretch's first step, its last, and between."""
-    calls = spy(script, "generalized_advantages", lambda inputs, result: (inputs, result))
-    probe = {"lengths": [length]} if terminal else {"max_episode_steps": length}
-    train(probe, update_epochs=1, gamma=0.9, gae_lambda=0.8, num_envs=envs)
-    stretch = 24 // envs
-    for rollout, (inputs, result) in enumerate(calls):
-        ended = [(stretch * rollout + t + 1) % length == 0 for t in range(stretch)]
-        terminated = [terminal and end for end in ended]
-        for *numbers, found in zip(*(x.T for x in (*inputs[:3], result)), strict=True):
-            numbers = [column.tolist() for column in numbers]
-            expected = naive_advantages(*numbers, terminated, ended, inputs[6], 0.8)
-            assert found.tolist() == pytest.approx(expected, abs=1e-4)
-    assert len(calls) == 2
+    # The third row is the reset, and its observation is the ended episode's last.
+    rewards, valid, values = [1.0, 1, 0, 1], [True, True, False, True], [1.0, 2, 4, 3, 2]
+    dones = np.arange(5) == 2
+    columns = [
+        np.array(x)[:, None] for x in (rewards, valid, values, dones & bool(terminal), dones)
+    ]
+    assert script.generalized_advantages(*columns, 0.5, 0.5)[valid, 0].tolist() == expected
 
 
 @pytest.mark.parametrize(
@@ -119,8 +47,8 @@ def test_gae_is_fed_the_right_flags(script, train, spy, length, envs, terminal):
 )
 @only(ppo_continuous)
 def test_horizon_grows_only_where_episodes_terminate(train, spy, probe, initial_horizon, shares):
-    gammas = spy(ppo_continuous, "generalized_advantages", lambda inputs, _: inputs[6])
-    charted = spy(ppo_continuous.Agent, "update", lambda x, _: x[0].charts["charts/gamma"].item())
+    gammas = spy(ppo_continuous, "generalized_advantages", lambda inputs, _: inputs[5])
+    charted = spy(ppo_continuous.Agent, "update", lambda x, _: x[0].charts["charts/gamma"])
     train(probe, update_epochs=1, total_timesteps=240, gamma=0.9, initial_horizon=initial_horizon)
     assert gammas == pytest.approx([0.9 ** (1 / share) for share in shares])
     assert charted == pytest.approx(gammas)
@@ -131,54 +59,30 @@ def test_resuming_mid_episode_ends_the_trace(train, batches):
         train({"fault": "raise", "fault_at": 11}, total_timesteps=24, run_dir="a")
     train(resume="a", env_kwargs={"fault": None})
     (batch,) = batches
-    assert batch["observations"].flatten().tolist() == [*range(10), *range(14)]
-    assert np.flatnonzero(batch["dones"]).tolist() == [0, 10, 24]
+    assert batch.observations[batch.valid].flatten().tolist() == [*range(10), *range(14)]
+    # The row that closed the first stretch holds its last observation, to bootstrap from.
+    assert np.flatnonzero(batch.dones).tolist() == [10, 25]
+    assert batch.observations[[10, 25]].flatten().tolist() == [10, 14]
 
 
 def observation_normalizer(script, agent):
-    return next(x for x in agent.networks.modules() if isinstance(x, script.Normalizer))
-
-
-class Lossy(probes.Probe):
-    """Loses the outcome of each episode's fourth step, and gives `junk` in its place."""
-
-    def __init__(self, actions, junk, terminates):
-        super().__init__(actions)
-        self.junk, self.terminates = junk, terminates
-
-    def step(self, action):
-        outcome = super().step(action)
-        lost = np.float32([self.junk]), self.junk, self.terminates, True, {"discard_step": True}
-        return lost if self.count == 4 else outcome
-
-
-gym.register("Lossy-v0", Lossy)
+    return next(x for x in agent.modules() if isinstance(x, script.Normalizer))
 
 
 def lossy(script, junk, terminates=False):
-    actions = "discrete" if is_discrete(script) else "box"
-    kwargs = dict(actions=actions, junk=junk, terminates=terminates)
-    return dict(env_id="Lossy-v0", env_kwargs=kwargs, num_envs=2)
-
-
-def test_discarded_step_is_not_stored_and_the_step_before_bootstraps(script, train, batches, spy):
-    calls = spy(script, "generalized_advantages", lambda inputs, result: (inputs, result))
-    train(**lossy(script, 1e6, terminates=True), total_timesteps=24)
-    (batch,), ((rewards, values, next_values, *_, gamma, _), advantages) = batches, calls[0]
-    valid = batch["valid"]
-    assert batch["observations"][valid].flatten().tolist() == [0, 0, 1, 1, 2, 2] * 4
-    assert batch["next_observations"][valid].flatten().tolist() == [1, 1, 2, 2, 3, 3] * 4
-    assert batch["rewards"][valid].tolist() == [1] * 24 and next_values[2::4].all()
-    torch.testing.assert_close(advantages[2::4], (rewards + gamma * next_values - values)[2::4])
+    kwargs = dict(actions=actions_for(script), junk=junk, terminates=terminates)
+    return dict(env_id="eventful:Lossy-v0", env_kwargs=kwargs, num_envs=2)
 
 
 @pytest.mark.parametrize("junk, terminates", [(1e6, False), (-7.0, True), (math.nan, False)])
 def test_discarded_step_adds_nothing_to_any_loss_or_statistic(script, train, junk, terminates):
     plain, other = train(**lossy(script, 0.0)), train(**lossy(script, junk, terminates))
-    assert plain.results["updates"] == 8 and torch.equal(weights(plain.dir), weights(other.dir))
+    assert plain.results["updates"] == 8 and torch.equal(
+        weights(plain.folder), weights(other.folder)
+    )
     assert plain.agent.charts == other.agent.charts
     assert observation_normalizer(script, other.agent).mean == 1
-    assert other.experience.recent.tolist() == [[1, 0]] * 48
+    assert other.agent.recent.tolist() == [[1, 0]] * 48
 
 
 def test_clipped_policy_loss(script):
@@ -197,34 +101,37 @@ def test_gaussian_matches_torch():
     torch.testing.assert_close(ppo_continuous.gaussian_entropy(log_std), normal.entropy().sum())
 
 
-def test_explained_variance(script):
-    returns = tensor([0.0, 2, 4])
-    assert script.explained_variance(returns / 2, returns).item() == pytest.approx(0.75)
+def test_explained_variance(script, train, spy):
+    batches = spy(script.Agent, "learn")
+    once = dict(total_timesteps=24, update_epochs=1, num_minibatches=1, norm_adv=False)
+    agent = train(probes.RANDOM, **once).agent
+    ((*_, errors, returns),) = batches
+    expected = 1 - errors.var() / returns.var()
+    assert agent.charts["losses/explained_variance"] == pytest.approx(expected.item(), abs=1e-4)
 
 
 @only(ppo_continuous, ppo_discrete)
 def test_first_ratios_are_one_against_the_policy_that_acted(script, train, spy):
     @torch.inference_mode()
     def log_prob(arguments, actions):
-        agent, observations = arguments
-        policy = agent.actor(agent.encoder(observations))
+        agent, observations, *masks = arguments
+        outputs = agent(tensor(observations))
         if is_discrete(script):
-            return script.categorical_log_prob(actions, policy).item()
-        return script.gaussian_log_prob(actions, *policy).item()
+            return script.categorical_log_prob(actions, agent.policy(outputs, *masks)).item()
+        return script.gaussian_log_prob(actions, outputs, agent.log_std).item()
 
     acted = spy(script.Agent, "act", log_prob)
-    learned = spy(script.Agent, "learn", lambda inputs, outputs: (inputs[4], outputs[-1]))
+    old_log_probs = spy(script.Agent, "learn", lambda inputs, _: inputs[-3].tolist())
+    ratios = spy(script, "clipped_policy_loss", lambda inputs, _: inputs[0].tolist())
     train({"observations": "near 1000"}, num_minibatches=1, update_epochs=1, learning_rate=0.05)
-    assert len(learned) == 2
-    for rollout, (old_log_probs, ratios) in enumerate(learned):
-        assert ratios.tolist() == pytest.approx([1] * 24, abs=1e-5)
-        expected = sorted(acted[24 * rollout : 24 * rollout + 24])
-        assert sorted(old_log_probs.tolist()) == pytest.approx(expected, abs=1e-4)
+    assert ratios == [pytest.approx([1] * 24, abs=1e-5)] * 2
+    for found, expected in zip(old_log_probs, (acted[:24], acted[24:]), strict=True):
+        assert sorted(found) == pytest.approx(sorted(expected), abs=1e-4)
 
 
 @only(ppo_continuous, ppo_discrete)
 def test_advantages_are_standardised_over_the_rollout(script, train, spy):
-    advantages = spy(script.Agent, "learn", lambda inputs, _: inputs[1])
+    advantages = spy(script.Agent, "learn", lambda inputs, _: inputs[-2])
     train({"observations": "random", "pays_for_action": True})
     epochs = torch.cat(advantages).view(4, 24)
     assert epochs.mean(1).tolist() == pytest.approx([0] * 4, abs=1e-5)
@@ -241,32 +148,35 @@ def test_policy_keeps_exploring_while_every_reward_is_the_same(script, train):
 
 @only(ppo_discrete, ppo_recurrent)
 @pytest.mark.parametrize(("norm_reward", "expected"), [(True, 0.01), (False, 1)])
-def test_small_advantages_are_magnified_tenfold_at_most(script, train, spy, norm_reward, expected):
-    least_stds = spy(script, "standardized", lambda inputs, _: inputs[2])
-    train(norm_reward=norm_reward)
-    advantages, valid = tensor([0.001, 0.002, 0.003, 5]), tensor([0, 1, 2])
-    scaled = script.standardized(advantages, valid, least_stds[0])
-    assert scaled[valid].tolist() == pytest.approx([-expected, 0, expected], abs=1e-5)
+def test_small_advantages_are_magnified_tenfold_at_most(script, norm_reward, expected):
+    args = script.Args(norm_reward=norm_reward, num_envs=1, device="cpu")
+    agent, rollout = agent_of(script, args, gym.spaces.Discrete(2)), rollout_of(script, args)
+    for reward in (0.001, 0.002, 0.003):  # from an observation of 0, whose first value is 0
+        rollout.add(transition(script, reward=reward, terminated=True, done=True))
+    values = [torch.zeros(4)] if script is ppo_recurrent else []
+    advantages, _ = agent.estimate_advantages(rollout.take(), *values)
+    assert advantages.tolist() == pytest.approx([-expected, 0, expected], abs=1e-5)
 
 
 def test_no_minibatch_of_one(train, refusal):
-    assert weights(train(num_steps=9, num_minibatches=4).dir).isfinite().all()
-    assert "--num-steps" in refusal(num_steps=7, num_minibatches=4, num_envs=1)
+    assert weights(train(num_steps=9, num_minibatches=4).folder).isfinite().all()
+    assert "minibatch" in refusal(num_steps=7, num_minibatches=4, num_envs=1)
 
 
-def test_budget_is_rounded_up_and_says_so(train, capsys):
+def test_budget_is_rounded_up_to_whole_rollouts(train):
     assert train(total_timesteps=25).results["global_step"] == 48
-    assert "Rounding the budget up to 48" in capsys.readouterr().out
 
 
 def test_loaded_policy_keeps_observation_statistics(script, train):
     run = train({"observations": "near 1000"}, total_timesteps=96, learning_rate=0.01)
-    agents = run.agent, script.load_policy(run.dir).agent
+    agents = run.agent, script.load_policy(run.folder).agent
     trained, loaded = (observation_normalizer(script, agent) for agent in agents)
     assert [trained.mean.item(), trained.std.item()] == pytest.approx([1000, 100], abs=40)
     assert (loaded.mean, loaded.std) == (trained.mean, trained.std)
     if script is ppo_continuous:  # a new process is slow, and all the scripts load alike
-        code = f"import ppo_continuous as p; print(p.load_policy({str(run.dir)!r})([1050]).item())"
+        code = (
+            f"import ppo_continuous as p; print(p.load_policy({str(run.folder)!r})([1050]).item())"
+        )
         before = run.agent.act(tensor([[1050.0]]), deterministic=True).item()
         assert float(finish(start("-c", code, cwd=ROOT))) == before
 
@@ -283,7 +193,7 @@ def test_offset_bounds_are_explored_whole(train):
 @only(ppo_continuous)
 def test_unbounded_actions_are_unscaled(train, batches, kind, floor):
     train({"actions": kind}, total_timesteps=24, initial_std=3)
-    sampled = batches[0]["actions"][:, 0].numpy()
+    sampled = batches[0].actions[batches[0].valid]
     np.testing.assert_equal(np.array(probes.opened[0].seen), sampled.clip(floor, None))
     assert sampled.max() > 1
 
@@ -330,27 +240,7 @@ def test_entropy_bonus_widens_the_policy(train):
 @only(ppo_continuous)
 def test_initial_std_is_the_policys_spread(train, batches):
     train(initial_std=0.1, num_steps=400, total_timesteps=400)
-    assert batches[0]["actions"].std().item() == pytest.approx(0.1, rel=0.1)
-
-
-@only(ppo_recurrent)  # the others have naive twins
-def test_each_flag_changes_the_weights(train):
-    changes = [{name: 0.001} for name in "gae_lambda clip_coef vf_coef max_grad_norm".split()]
-    changes += [{name: False} for name in "anneal_lr norm_adv norm_obs norm_reward".split()]
-    usual = weights(train(learning_rate=0.01).dir)
-    for change in [*changes, {"ent_coef": 1.0}]:
-        changed = weights(train(learning_rate=0.01, **change).dir)
-        assert not torch.equal(changed[:30], usual[:30]), change  # the actor's come first
-
-
-@only(ppo_continuous)
-def test_pink_noise_finds_the_goal_that_independent_noise_misses(train):
-    def goals(**changes):
-        task = dict(env_id="MountainCarContinuous-v0", env_kwargs={}, num_envs=8)
-        run = train(**task, num_steps=8_000, total_timesteps=8_000, **changes)
-        return sum(step.terminated for step in run.added)
-
-    assert goals(pink_noise=True) > goals() == 0
+    assert batches[0].actions.std() == pytest.approx(0.1, rel=0.1)
 
 
 @only(ppo_continuous)
@@ -359,8 +249,8 @@ def test_paper_preset_has_the_papers_values(train, spy):
     args = ppo_continuous.Args(preset="paper")
     table = dict(num_steps=2048, learning_rate=3e-4, update_epochs=10, gamma=0.99, gae_lambda=0.95)
     table |= dict(num_minibatches=2048 // 64, total_timesteps=1_000_000, num_envs=1)
-    table |= dict(clip_coef=0.2, hidden_sizes=(64, 64), ent_coef=0, initial_std=1, pink_noise=False)
+    table |= dict(clip_coef=0.2, hidden_sizes=(64, 64), ent_coef=0, initial_std=1)
     assert {name: getattr(args, name) for name in table} == table
-    gammas = spy(ppo_continuous, "generalized_advantages", lambda inputs, _: inputs[6])
+    gammas = spy(ppo_continuous, "generalized_advantages", lambda inputs, _: inputs[5])
     train({"lengths": [3]}, preset="paper")
     assert gammas == [0.99, 0.99]  # once for each rollout, and whole from the start

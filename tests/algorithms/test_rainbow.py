@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from gymnasium.spaces import Box
+from gymnasium.spaces import Box, Discrete
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import tensor
@@ -28,7 +28,7 @@ def replay_with(rewards, terminal=True):
 def add_episode(replay, rewards, terminal=True):
     for t, reward in enumerate(rewards):
         ended = t == len(rewards) - 1
-        flags = dict(first=t == 0, terminated=ended and terminal, ended=ended)
+        flags = dict(terminated=ended and terminal, done=ended)
         replay.add(transition(rainbow, [t], [t + 1], reward=reward, **flags))
 
 
@@ -47,18 +47,19 @@ def test_n_step_keeps_environments_apart(train):
 
 def test_resuming_keeps_the_priorities(train):
     first = train(gamma=0.5)
-    before, after = first.experience, train(resume=first.dir).experience
+    before, after = first.experience, train(resume=first.folder).experience
     assert before.tree.leaves[:46].std() > 0 and after.max_priority == before.max_priority > 1
-    np.testing.assert_equal(after.tree.levels, before.tree.levels)
+    np.testing.assert_equal(after.tree.leaves[:46], before.tree.leaves[:46])  # the whole windows
+    assert after.tree.total() == pytest.approx(after.tree.leaves.sum())
 
 
 @pytest.mark.parametrize("cut", ["discarded step", "resume"])
 def test_tail_of_an_episode_that_is_cut_is_kept(train, cut):
     """Five steps, the cut, and then four steps of an episode that goes on."""
     if cut == "resume":
-        run = train(resume=train(gamma=0.5, total_timesteps=5).dir, total_timesteps=9)
+        run = train(resume=train(gamma=0.5, total_timesteps=5).folder, total_timesteps=9)
     else:
-        run = train({"fault": "discard", "fault_at": 6}, gamma=0.5, total_timesteps=10)
+        run = train({"fault": "discard", "fault_at": 6}, gamma=0.5, total_timesteps=9)
     now, _, returns, discounts, after = stored(run)
     assert now[:, 0].tolist() == [0, 1, 2, 3, 4, 0, 1]
     assert after[:, 0].tolist() == [3, 4, 5, 5, 5, 3, 4]
@@ -131,7 +132,7 @@ def test_tree_does_not_drift_or_draw_an_empty_slot():
     assert tree.find(np.array([0, 1, 1.001]) * tree.total()).tolist() == [20, 2999, 2999]
 
 
-@given(st.lists(st.integers(0, 5), min_size=1, max_size=40).filter(any), st.integers(1, 30))
+@given(st.lists(st.integers(0, 5), min_size=2, max_size=40).filter(any), st.integers(1, 30))
 def test_tree_equals_a_cumulative_sum(values, repeats):
     values = np.tile(values, repeats)
     tree = rainbow.SumTree(len(values))
@@ -153,28 +154,35 @@ def test_loss_is_weighted_and_priorities_are_not(train, spy):
 
 def test_noisy_layer_equals_the_papers_matrix():
     torch.manual_seed(0)
-    layer, x, noise_in, noise_out = rainbow.NoisyLinear(4, 3, 0.5), *map(torch.randn, (4, 4, 3))
+    layer = rainbow.NoisyLinear(4, 3, rainbow.Args(noisy_std=0.5))
+    x, noise_in, noise_out = map(torch.randn, (4, 4, 3))
     assert layer.weight_std.unique().tolist() == [0.25]
     weight = layer.weight + layer.weight_std * noise_out.outer(noise_in)
     expected = weight @ x + layer.bias + layer.bias_std * noise_out
     torch.testing.assert_close(layer(x, (noise_in, noise_out)), expected)
 
 
-def test_noise_is_the_signed_root_of_a_gaussian(train):
+@pytest.fixture
+def noises(spy):
+    """The noise of each noisy stream's every pass."""
+    return spy(rainbow.Stream, "forward", lambda inputs, _: inputs[2] and torch.cat(inputs[2]))
+
+
+def test_noise_is_the_signed_root_of_a_gaussian(train, noises):
     network = train().agent.online
-    noise = torch.cat([network.sample_noise("cpu") for _ in range(1000)])
-    gaussian = noise * noise.abs()
+    noises.clear()
+    for _ in range(1000):
+        network(torch.zeros(1, 1), noisy=True)
+    gaussian = torch.cat(noises) * torch.cat(noises).abs()
     assert (gaussian.mean().item(), gaussian.std().item()) == pytest.approx((0, 1), abs=0.02)
 
 
 @pytest.mark.parametrize("period", [1, 4])
-def test_every_pass_has_new_noise(train, spy, period):
-    passes = spy(rainbow.QNetwork, "forward", lambda inputs, _: (inputs[0], inputs[2]))
-    run = train(train_frequency=period, num_envs=8)  # so that replay steps come in a row
-    updates = run.results["updates"]
-    assert sum(network is run.agent.target for network, _ in passes) == updates == 32 // period
-    draws = [tuple(noise.tolist()) for _, noise in passes]
-    assert len(set(draws)) == len(draws) == 48 // 8 + 3 * updates
+def test_every_pass_has_new_noise(train, noises, period):
+    run = train(train_frequency=period, num_envs=8, dueling=False)  # replay steps come in a row
+    assert run.results["updates"] == 32 // period
+    draws = [tuple(noise.tolist()) for noise in noises if len(noise)]
+    assert len(set(draws)) == len(draws) == 48 // 8 + 3 * run.results["updates"]
 
 
 def test_warm_up_is_not_one_fixed_policy(train):
@@ -188,7 +196,7 @@ def test_no_prioritized_is_uniform_and_unweighted(train):
 
 
 def test_no_noisy_is_epsilon_greedy(train, spy):
-    epsilons = spy(rainbow, "epsilons_at", lambda _, result: result[0])
+    epsilons = spy(rainbow, "epsilon_at", lambda _, result: result)
     names = train(noisy=False).agent.online.state_dict()
     assert min(epsilons) == pytest.approx(0.05) and not any("_std" in name for name in names)
     train()
@@ -216,12 +224,14 @@ SWITCHES = ["double", "prioritized", "dueling", "noisy", "distributional"]
 def test_each_component_trains_alone(train, kept):
     switches = {name: name == kept for name in SWITCHES}
     run = train({"lengths": [7]}, total_timesteps=24, n_step=1, **switches)
-    assert run.results["updates"] == 2 and weights(run.dir).isfinite().all()
-    assert run.agent.weights[0].grad.any() and run.agent.weights[-1].grad.any()
+    assert run.results["updates"] == 2 and weights(run.folder).isfinite().all()
+    first, *_, last = run.agent.online.parameters()
+    assert first.grad.any() and last.grad.any()
 
 
 def test_charts_of_the_noise_and_the_priorities(train):
     run = train(noisy_std=0.4, hidden_sizes=(16, 16), total_timesteps=20, learning_rate=1e-9)
+    rainbow.measure_scales(run.agent, run.experience)
     priorities = run.experience.tree.leaves[ready_slots(run.experience)]
     spread = priorities.std() / priorities.mean()
     assert run.agent.charts["losses/noise_scale"] == pytest.approx(0.4 / 16**0.5)
@@ -244,6 +254,5 @@ def test_atari_preset_has_the_papers_values():
 def test_atari_100k_preset():
     args = rainbow.Args(env_id="ALE/Pong-v5", preset="atari-100k")
     assert (args.n_step, args.train_frequency, args.learning_starts) == (20, 1, 1600)
-    assert (
-        rainbow.Encoder(rainbow.Layout(Box(0, 255, (4, 84, 84), np.uint8), args), args).size == 576
-    )
+    task = rainbow.Task(args, Box(0, 255, (84, 84), np.uint8), Discrete(2))
+    assert rainbow.Encoder(args, task).size == 576

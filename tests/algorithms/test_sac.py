@@ -7,7 +7,7 @@ from torch import tensor
 
 import probes
 import sac
-from bare_agents import layout_of, transition
+from bare_agents import replay_of, transition
 from harness import checkpoint, settings, stored, weights
 
 
@@ -29,16 +29,18 @@ def test_losses():
 
 
 @pytest.mark.parametrize(("sample", "expected"), [(0, -0.9189), (10, -32.3052), (-10, -32.3052)])
-def test_log_probability_is_stable(sample, expected):
-    mean, log_std = torch.zeros(2, 1, 1, requires_grad=True)
-    _, log_prob = sac.squashed_sample(mean, log_std, tensor([[float(sample)]]))
+def test_log_probability_is_stable(monkeypatch, sample, expected):
+    monkeypatch.setattr(torch, "randn_like", lambda mean: torch.full_like(mean, sample))
+    outputs = torch.zeros(1, 2, requires_grad=True)
+    _, log_prob = sac.squashed_sample(outputs)
     assert log_prob.item() == pytest.approx(expected, abs=1e-4)
-    assert all(x.isfinite() for x in torch.autograd.grad(log_prob, [mean, log_std]))
+    assert torch.autograd.grad(log_prob, outputs)[0].isfinite().all()
 
 
 def test_log_probability_matches_torch():
+    torch.manual_seed(0)
     mean, log_std = tensor([[0.3, -1]]), tensor([[-1, 0.2]])
-    actions, log_prob = sac.squashed_sample(mean, log_std, tensor([[0.7, -0.4]]))
+    actions, log_prob = sac.squashed_sample(torch.cat([mean, log_std], 1))
     normal = torch.distributions.Normal(mean, log_std.exp())
     squashed = torch.distributions.TransformedDistribution(
         normal, torch.distributions.TanhTransform()
@@ -51,7 +53,7 @@ def test_warm_up_and_policy_actions_are_stored_in_the_same_units(train):
     actions = stored(run)[1]
     np.testing.assert_allclose(probes.opened[0].seen, actions * [2.5, 0.1] + [2.5, 0], atol=1e-6)
     assert -1 <= actions[:24].min() < -0.7 and 0.7 < actions[:24].max() <= 1
-    assert run.envs.action_map.to_env(np.zeros((1, 2))).tolist() == [[2.5, 0]]
+    assert run.envs.actions.to_env(np.zeros((1, 2))).tolist() == [[2.5, 0]]
 
 
 @pytest.mark.parametrize("pink", [False, True])
@@ -82,15 +84,17 @@ def test_paper_preset_has_the_papers_values(train):
     [
         ({}, 2_000),
         ({"total_timesteps": 19_999}, 2_000),
-        ({"total_timesteps": 2e4}, 10_000),
+        ({"total_timesteps": 20_000}, 10_000),
         ({"preset": "short-budget"}, 10_000),
         ({"preset": "short-budget", "total_timesteps": 5_000}, 2_000),
         ({"learning_starts": 10_000, "total_timesteps": 15_000}, 10_000),
     ],
 )
-def test_warm_up_is_long_where_the_budget_has_room(given, timesteps):
+def test_warm_up_is_long_where_the_budget_has_room(train, given, timesteps):
     """After only two random episodes, HalfCheetah's replay fills with running on its back."""
-    assert sac.Args(**given).learning_starts == timesteps
+    whole = dict(learning_starts=None, total_timesteps=sac.Args(**given).total_timesteps) | given
+    run = train(**whole, eval_frequency=1, eval_max_steps=1, on_evaluation=lambda *_: True)
+    assert run.args.learning_starts == timesteps
 
 
 def test_warm_up_finds_the_goal_that_independent_actions_miss(train):
@@ -99,13 +103,13 @@ def test_warm_up_finds_the_goal_that_independent_actions_miss(train):
         run = train(**task, learning_starts=steps, total_timesteps=steps, **changes)
         return sum(step.terminated for step in run.added)
 
-    steps = sac.Args().learning_starts
+    steps = 6_000  # in 2,000, pink noise too misses it for about one seed in four
     assert goals() > goals(pink_noise=False) == 0
 
 
 def test_bounds_change_neither_entropy_target_nor_log_probabilities(train):
     wide, narrow = train({"actions": "box"}), train({"actions": "narrow"})
-    assert torch.equal(weights(wide.dir), weights(narrow.dir))
+    assert torch.equal(weights(wide.folder), weights(narrow.folder))
 
 
 @pytest.mark.parametrize("kind", ["unbounded", "half-bounded"])
@@ -132,13 +136,12 @@ def test_temperature_is_held_or_falls_while_the_entropy_is_high(train):
 
 
 def test_targets_move_by_tau(train):
-    start = checkpoint(train(total_timesteps=16).dir)["parts"]
-    after = checkpoint(train(total_timesteps=17, tau=0.25, q_lr=0.1).dir)["parts"]
-    for name, old in start["critics"].items():
-        if "normalizers" in name:  # which the two share
-            old = after["critics"][name]
-        expected = 0.75 * old + 0.25 * after["critics"][name]
-        torch.testing.assert_close(after["target_critics"][name], expected)
+    start = train(total_timesteps=16).agent
+    after = train(total_timesteps=17, tau=0.25, q_lr=0.1).agent
+    networks = (start.critics, after.critics, after.target_critics)
+    for old, online, new in zip(*(x.parameters() for x in networks), strict=True):
+        assert not torch.equal(old, online)
+        torch.testing.assert_close(new, 0.75 * old + 0.25 * online)
 
 
 def test_target_uses_the_target_critics_at_the_next_observation(train, spy):
@@ -152,8 +155,8 @@ def test_target_uses_the_target_critics_at_the_next_observation(train, spy):
 
 
 def test_checkpoint_holds_only_the_filled_part(train):
-    folder = train(buffer_size=1_000_000).dir
-    columns = checkpoint(folder)["experience"]["columns"].values()
+    folder = train(buffer_size=1_000_000).folder
+    columns = filter(torch.is_tensor, checkpoint(folder)["experience"].values())
     assert {(len(column), column.dtype) for column in columns} == {(48, torch.float32)}
     assert (folder / "checkpoint.pt").stat().st_size < 100_000
 
@@ -161,9 +164,9 @@ def test_checkpoint_holds_only_the_filled_part(train):
 @given(st.integers(1, 8), st.lists(st.booleans(), min_size=1))
 def test_replay_equals_a_list(capacity, terminations):
     args, naive = sac.Args(buffer_size=capacity, gamma=0.5), []
-    replay = sac.Replay(args, layout_of(sac, args), 1)
+    replay = replay_of(sac, args)
     for t, terminated in enumerate(terminations):
-        step = dict(action=np.float32([-t]), reward=2 * t, terminated=terminated, ended=True)
+        step = dict(action=np.float32([-t]), reward=2 * t, terminated=terminated, done=True)
         replay.add(transition(sac, [t], [t + 0.5], **step))
         naive.append((t, -t, 2 * t, 0 if terminated else 0.5, t + 0.5))
     torch.manual_seed(0)
@@ -181,15 +184,16 @@ def test_annealing_reaches_every_optimizer(train, anneal, share):
 
 def test_short_budget_is_asked_for_yields_to_flags_and_survives_resuming(train):
     assert not (sac.Args().crossq or sac.Args().anneal_lr)
-    run = train(resume=train(preset="short-budget", adam_beta1=0.7).dir, total_timesteps=72)
+    run = train(resume=train(preset="short-budget", adam_beta1=0.7).folder, total_timesteps=72)
     assert (run.args.preset, run.args.crossq, run.args.adam_beta1) == ("short-budget", True, 0.7)
     assert run.agent.critics.twins[0][2].num_batches_tracked == run.results["updates"]
-    with pytest.raises(sac.RunError, match="--crossq cannot change"):
-        train(resume=train().dir, crossq=True)
+    with pytest.raises(sac.RunError, match="crossq is False"):
+        train(resume=train().folder, crossq=True)
 
 
-def test_momentum_of_one_is_refused(refusal):
-    assert "--adam-beta1" in refusal(**settings(sac, adam_beta1=1))
+def test_momentum_of_one_is_refused(train):
+    with pytest.raises(ValueError, match="beta"):
+        train(adam_beta1=1)
 
 
 @pytest.mark.parametrize("given, target", [({}, -2), ({"preset": "short-budget"}, -0.5)])
@@ -201,6 +205,5 @@ def test_entropy_target_counts_each_action_dimension(train, spy, given, target):
 
 @pytest.mark.parametrize("entropy", [0.7, -np.inf, np.nan])
 def test_entropy_that_no_policy_has_is_refused(refusal, entropy):
-    assert "--entropy-per-dimension" in refusal(
-        f"--entropy-per-dimension={entropy}", **settings(sac)
-    )
+    message = refusal(f"--entropy-per-dimension={entropy}", **settings(sac))
+    assert "entropy" in message and "dimension" in message

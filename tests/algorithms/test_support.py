@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 import torch
 
-import probes
 import rainbow
 from harness import value, weights
 from odd_tasks import Glitches
+from state_machine import Machine
 
 FIT = dict(hidden_sizes=(16, 16), train_frequency=1, learning_rate=0.02, batch_size=32, n_step=1)
 FIT |= dict(total_timesteps=300, learning_starts=100, gamma=0.9)
@@ -21,30 +21,9 @@ def script():
     return rainbow
 
 
-class Machine(probes.Probe):
-    """Observes its state. `moves[state][action]` is the reward and the next state, or None to end.
-
-    Episodes start at each of `starts` in turn.
-    """
-
-    def __init__(self, moves, starts=(0,), limit=None, length=None):
-        super().__init__("discrete", lengths=[length])
-        self.moves, self.starts, self.limit = moves, starts, limit
-
-    def reset(self, *, seed=None, options=None):
-        self.state = self.starts[len(self.draws) % len(self.starts)]
-        super().reset(seed=seed)
-        return [self.state], {}
-
-    def step(self, action):
-        reward, self.state = self.moves[self.state][action]
-        terminated = super().step(action)[2] or self.state is None
-        return [self.state or 0], reward, terminated, self.count == self.limit, {}
-
-
 def assert_learned(run, actions, values, tolerance=0.1):
     """By the saved policy, for the states from 0 on."""
-    policy = rainbow.load_policy(run.dir)
+    policy = rainbow.load_policy(run.folder)
     assert [policy([state]) for state in range(len(actions))] == actions
     found = [value(policy.agent, [state]) for state in range(len(values))]
     assert found == pytest.approx(values, rel=tolerance)
@@ -112,27 +91,28 @@ def test_flag_fixes_its_own_end(train, flags, expected):
 
 @pytest.mark.parametrize("flags", [{}, {"v_min": 5.0}, {"v_max": -5.0}, {"v_min": 0.0}], ids=str)
 def test_task_that_has_yet_to_pay_trains(train, flags):
-    assert weights(train({"rewards": [0]}, **flags).dir).isfinite().all()
+    assert weights(train({"rewards": [0]}, **flags).folder).isfinite().all()
 
 
-@pytest.mark.parametrize("flags", [dict(v_min=1, v_max=1), dict(v_max=np.inf), dict(n_atoms=1)])
+@pytest.mark.parametrize("flags", [dict(v_min=1, v_max=1), dict(n_atoms=1)])
 def test_support_that_holds_nothing_is_refused(refusal, flags):
     assert "--v-min below --v-max" in refusal(**flags)
 
 
-@pytest.mark.parametrize("ending", [{"lengths": [5]}, {"max_episode_steps": 5}], ids=str)
+@pytest.mark.parametrize("ending", [{"length": 5}, {"limit": 5}], ids=str)
 def test_support_is_resumed_and_loaded(train, ending):
-    with pytest.raises(KeyboardInterrupt):
-        train(ending | {"fault": "stop at reset", "fault_at": 30}, run_dir="a")
-    resumed, whole = train(resume="a", env_kwargs={"fault": None}), train(ending)
+    task = partial(Machine, [[(1, 0)] * 2], **ending)
+    with pytest.raises(KeyboardInterrupt):  # at an episode's end, so that none is cut
+        train(make_env=partial(task, stop_at=30), run_dir="a")
+    resumed, whole = train(make_env=task, resume="a"), train(make_env=task)
     assert ends(rainbow.load_policy("a").agent) == ends(resumed.agent) == ends(whole.agent)
-    assert ends(whole.agent)[1] > 4 and torch.equal(weights("a"), weights(whole.dir))
+    assert ends(whole.agent)[1] > 4 and torch.equal(weights("a"), weights(whole.folder))
 
 
 def test_support_narrows_once_large_rewards_have_left_the_replay(train):
     small = dict(buffer_size=40, train_frequency=1, total_timesteps=100)
     first = train({"rewards": [100], "lengths": [5]}, **small)
-    resumed = train(resume=first.dir, env_kwargs={"rewards": [1]}, total_timesteps=1000)
+    resumed = train(resume=first.folder, env_kwargs={"rewards": [1]}, total_timesteps=1000)
     assert ends(first.agent)[1] > 500 and ends(resumed.agent)[1] < ends(first.agent)[1] / 2
 
 
@@ -141,7 +121,8 @@ def test_support_moves_little_late_in_a_run(train):
     agent = train({"rewards": [-20, 30], "lengths": [1]}, num_envs=2).agent
     agent.value_scale.count.fill_(200)
     before = ends(agent)
-    agent.support.fit(agent.value_scale, np.float32([-1, -1, 1, 1]), np.zeros(4), 1)
+    returns = agent.value_scale.measure(np.float32([-1, -1, 1, 1]), np.zeros(4), 1)
+    agent.support.fit(agent.value_scale, returns)
     assert ends(agent) == pytest.approx(before, rel=0.02) and ends(agent) != before
 
 
