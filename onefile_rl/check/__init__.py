@@ -17,14 +17,18 @@ import numpy as np
 import tyro
 from gymnasium import spaces
 
-import ppo_recurrent  # which reads every kind of observation and action
+from ppo_recurrent import HIDDEN_VELOCITIES
 
 from ..scripts import ToolError
+from ..spaces import is_bounded, parts_of
 from . import findings
+from .building import build
+from .contract import Refused
 from .findings import Finding
-from .random_play import Episode, Player, Refused
+from .random_play import Episode, Player
 
 STEPS = 20_000  # are enough, if the time allows so many
+LOGGED = "info['onefile_rl/action_taken']"  # which PPO refuses
 
 
 @dataclass
@@ -64,23 +68,17 @@ def check(
         raise ToolError("Give an id, or make_env=.")
     if not seconds > 0:
         raise ToolError(f"--seconds must be above 0, not {seconds}.")
-    try:
-        if make_env:
-            env = make_env()
-        else:
-            env = ppo_recurrent.make_env(
-                ppo_recurrent.Args(env_id=env_id, env_kwargs=env_kwargs or {})
-            )
-    except ppo_recurrent.RunError as error:
-        raise ToolError(str(error)) from error
+    env: Any = make_env() if make_env else build(str(env_id), env_kwargs or {})
     if not isinstance(env, gym.Env):
+        if isinstance(env, gym.vector.VectorEnv):
+            env.close()
         raise ToolError(f"This checks one gymnasium.Env, and not {type(env).__name__}.")
     with env:
         try:
             player = Player(env)
             report = examine(player, seconds)
             report.command = command_for(player, None if make_env else env_id, env_kwargs)
-        except (Refused, ppo_recurrent.RunError) as error:
+        except Refused as error:
             remedy = "The scripts would stop here, so put this right first."
             report = Report([Finding(str(error), remedy, is_fault=True)])
     print(report)
@@ -111,22 +109,22 @@ def examine(player: Player, seconds: float) -> Report:
 
 
 def command_for(player: Player, env_id: str | None, env_kwargs: dict[str, Any] | None) -> str:
-    actions = player.action_map
+    space = player.action_space
+    boxes = [part for part in parts_of(space) if isinstance(part, spaces.Box)]
     slow = player.step_seconds / player.steps > 0.002  # then fewer steps matter more than speed
-    if actions.size and actions.choices:
+    off_policy = slow or LOGGED in player.infos.examples
+    if boxes and player.choices:
         script = "ppo_recurrent"
-    elif actions.choices:
-        script = (
-            "rainbow" if slow and isinstance(actions.space, spaces.Discrete) else "ppo_discrete"
-        )
-    elif slow and all(bounds.closed.all() for bounds in actions.bounds.values()):
+    elif player.choices:
+        script = "rainbow" if off_policy and isinstance(space, spaces.Discrete) else "ppo_discrete"
+    elif off_policy and all(is_bounded(box).all() for box in boxes):
         script = "sac"
     else:
         script = "ppo_continuous"
     if env_id is None:
         settings = "action_masks=True" if player.has_masks else ""
         return f"{script}.train({script}.Args({settings}), make_env=make_env)"
-    if env_id in ppo_recurrent.HIDDEN_VELOCITIES:  # which only that script has
+    if env_id in HIDDEN_VELOCITIES:  # which only that script has
         script = "ppo_recurrent"
     words = ["python", "-m", script, "--env-id", env_id]
     if env_kwargs:
@@ -144,8 +142,9 @@ def command(
 ) -> None:
     """Play an environment at random, and report what looks wrong, and the command to train with.
 
-    These are faults, and exit with 1: an exception, a non-finite value, an observation that the
-    scripts refuse, and a time limit that is reported as `terminated`.
+    These are faults, and exit with 1: an exception, a time limit that is reported as `terminated`,
+    and whatever would stop a script, such as a non-finite value, an observation of the wrong shape
+    or dtype, Gym's old reset or step, a bad action mask, or an `info` that cannot be batched.
 
     These are notes: an episode that never ends, a seed that does not repeat, a reused array, values
     outside the space, constant features, outliers, rewards that are constant or very rare, actions
@@ -171,7 +170,3 @@ def main() -> None:
         tyro.cli(command)
     except ToolError as error:
         sys.exit(f"error: {error}")
-
-
-if __name__ == "__main__":
-    main()

@@ -68,10 +68,8 @@ def observations(player: Player, episodes: list[Episode]) -> Iterator[Finding]:
         remedy = "The scripts allow that. If it is no slip, widen the bounds."
         yield Finding(f"It observed {value:g}, which is outside its space, {space}.", remedy)
     # A one-hot's or a picture's numbers are often constant, or rare, with nothing wrong.
-    plain = [
-        isinstance(x, spaces.Box) and x.dtype not in (np.uint8, bool) for x in player.layout.parts
-    ]
-    chosen = np.repeat(plain, player.layout.sizes)[player.kept]
+    plain = [isinstance(x, spaces.Box) and x.dtype not in (np.uint8, bool) for x in player.parts]
+    chosen = np.repeat(plain, player.widths)[player.kept]
     everything = np.concatenate([episode.features for episode in episodes]).astype(float)
     features, names = everything[:, chosen], player.kept[chosen]
     if not np.ptp(everything, axis=0).any():
@@ -99,7 +97,7 @@ def rewards(episodes: list[Episode]) -> Iterator[Finding]:
     paid = np.concatenate([episode.rewards for episode in episodes])
     ((commonest, count),) = Counter(paid.tolist()).most_common(1)
     others = len(paid) - count
-    shaping = "Pay for progress toward the goal in shape_rewards, or start some episodes near it."
+    shaping = "Pay for progress toward the goal, or start some episodes near it."
     if others == 0:
         text = f"The reward is always the same, {commonest:g}."
         if commonest and len({len(x.rewards) for x in episodes if x.terminated}) > 1:

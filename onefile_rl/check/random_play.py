@@ -2,7 +2,7 @@
 
 import copy
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,13 +10,11 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
-from ppo_recurrent import ActionMap, Args, Layout, leaves, read_mask
+from ..spaces import choices_in, parts_of
+from . import contract
+from .contract import Refused
 
 LONGEST = 10_000  # steps in an episode, as the scripts' --eval-max-steps
-
-
-class Refused(Exception):
-    """The environment gave something that would stop a run."""
 
 
 @dataclass
@@ -38,14 +36,17 @@ class Episode:
 class Player:
     def __init__(self, env: gym.Env) -> None:
         self.env = env
-        self.layout = Layout(env.observation_space, Args(convolutions="none"))
-        self.action_map = ActionMap(env.action_space)
-        self.action_space: Any = copy.deepcopy(env.action_space)
+        self.observation_space, action_space = contract.read_spaces(env)
+        self.parts = parts_of(self.observation_space)
+        self.widths = list(map(spaces.flatdim, self.parts))
+        self.choices = choices_in(action_space)
+        self.action_space = copy.deepcopy(action_space)
         self.action_space.seed(0)
         self.random = np.random.default_rng(0)
         # At most this many features are kept, evenly spaced, so that images fit in memory.
-        self.kept = np.unique(np.linspace(0, self.layout.size - 1, 512).astype(int))
-        self.has_masks = False
+        self.kept = np.unique(np.linspace(0, sum(self.widths) - 1, 512).astype(int))
+        self.infos = contract.InfoBatch()
+        self.has_masks: bool | None = None  # until the first reset
         self.outside: Any = None  # the first observation that was not in its space
         self.reuses_array = False
         self.step_seconds = 0.0
@@ -53,49 +54,76 @@ class Player:
 
     def play(self, seed: int, deadline: float, actions: Iterable | None = None) -> Episode:
         """One episode, of these actions or else of random ones."""
-        outcome: Any = self.env.reset(seed=seed)
-        if not (isinstance(outcome, tuple | list) and isinstance(outcome[-1], dict | None)):
-            raise Refused("The environment's reset must return `observation, info`.")
-        observation, info = outcome
+        observation, info = contract.reset(self.env, seed)
+        self.infos.add(info)
         episode = Episode([self.read(observation)])
+        allowed = self.allowed_by(info)
         for action in [None] * LONGEST if actions is None else actions:
             if action is None:
-                action = self.draw(info or {})
+                action = self.draw(allowed)
             before, started = observation, time.perf_counter()
-            observation, reward, terminated, truncated, info = self.env.step(action)
+            outcome = contract.step(self.env, action)
             self.step_seconds += time.perf_counter() - started
             self.steps += 1
+            observation, reward, episode.terminated, episode.truncated, info = outcome
+            self.infos.add(info)
             episode.actions.append(action)
-            episode.rewards.append(float(np.asarray(reward).item()))
+            if info.get("discard_step"):  # it is batched, but its numbers are never read
+                contract.read_observation(self.observation_space, observation)
+                episode.rewards.append(0.0)
+                episode.features.append(episode.features[-1])
+                episode.terminated, episode.truncated = False, True
+                break
+            episode.rewards.append(reward)
             episode.features.append(self.read(observation))
-            episode.terminated, episode.truncated = bool(terminated), bool(truncated)
-            if not abs(episode.rewards[-1]) < 3e38:  # the most that float32 holds
+            if not abs(reward) < 3e38:  # the most that float32 holds
                 raise Refused(f"Non-finite reward, on step {len(episode.rewards)} of an episode.")
             if not np.array_equal(episode.features[-2], self.read(before)):
                 self.reuses_array = True
+            if not episode.terminated:  # at a time limit too, where a value is bootstrapped
+                allowed = self.allowed_by(info)
             if episode.ended or time.monotonic() > deadline:
                 break
         return episode
 
-    def draw(self, info: dict[str, Any]) -> Any:
-        choices = self.action_map.choices
-        if info.get("action_mask") is None or not choices:
+    def allowed_by(self, info: Mapping) -> list[np.ndarray] | None:
+        has_mask = bool(self.choices) and info.get("action_mask") is not None
+        if self.has_masks not in (None, has_mask):
+            raise Refused(
+                'Only some observations come with an info["action_mask"]. For --action-masks, '
+                "return it from reset, and from every step that is not terminal."
+            )
+        self.has_masks = has_mask
+        return contract.read_mask(info["action_mask"], self.choices) if has_mask else None
+
+    def draw(self, allowed: list[np.ndarray] | None) -> Any:
+        if allowed is None:
             return self.action_space.sample()
-        self.has_masks = True
-        parts = np.split(read_mask(info["action_mask"], choices), np.cumsum(choices)[:-1])
-        indices = [self.random.choice(np.flatnonzero(part)) for part in parts]
-        numbers = self.random.uniform(-1, 1, self.action_map.size)
-        batch = self.action_map.to_env(np.concatenate([numbers, indices])[None])
-        batch_space = gym.vector.utils.batch_space(self.action_space, 1)
-        return next(iter(gym.vector.utils.iterate(batch_space, batch)))
+        return action_with(self.action_space, map(self.random.choice, allowed))
 
     def read(self, observation: Any) -> np.ndarray:
-        features = self.layout.flatten(observation)
-        space = self.layout.space
-        for part, value in zip(self.layout.parts, leaves(space, observation), strict=True):
+        values = contract.read_observation(self.observation_space, observation)
+        with np.errstate(over="ignore"):
+            flat: Any = list(map(spaces.flatten, self.parts, values))
+            features = np.concatenate(flat, dtype=np.float32)
+        if not np.isfinite(features).all():
+            index = np.isfinite(features).argmin()
+            raise Refused(f"Non-finite observation: feature {index} is {features[index]}.")
+        for part, value in zip(self.parts, values):
             if self.outside is None and isinstance(part, spaces.Box):
-                array = np.reshape(value, part.shape).astype(part.dtype)
-                beyond = (array < part.low) | (array > part.high)
+                beyond = (value < part.low) | (value > part.high)
                 if beyond.any():
-                    self.outside = (array[beyond][0], part)
+                    self.outside = (value[beyond][0], part)
         return features[self.kept]
+
+
+def action_with(space: Any, indices: Iterator) -> Any:
+    """An action that makes these choices. Any Box in it is drawn at random."""
+    if isinstance(space, spaces.Dict):
+        return {key: action_with(part, indices) for key, part in space.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(action_with(part, indices) for part in space)
+    if isinstance(space, spaces.Box):
+        return space.sample()
+    chosen = np.reshape([next(indices) for _ in choices_in(space)], space.shape)
+    return (chosen + getattr(space, "start", 0)).astype(space.dtype)

@@ -8,6 +8,9 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
+import ppo_recurrent
+from broken import BREACHES, SOUND, Breaching
+from harness import only
 from onefile_rl import check
 from onefile_rl.check import findings, random_play
 
@@ -117,6 +120,37 @@ def test_planted_fault_is_named(fault, words, fails):
     assert words in finding.text and finding.remedy and report.passed != fails
 
 
+@only(ppo_recurrent)
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("breach", BREACHES)
+def test_what_stops_a_script_is_a_fault_with_its_cause(train, breach):
+    (finding,) = check.check("broken:Breaching-v0", {"breach": breach}).findings
+    assert finding.is_fault and BREACHES[breach].words in finding.text
+    with pytest.raises(Exception):  # noqa: B017, as any loud error will do
+        train(**Breaching.settings(breach))
+
+
+@only(ppo_recurrent)
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("breach", SOUND)
+def test_what_a_script_takes_is_no_fault(train, monkeypatch, breach):
+    monkeypatch.setattr(check, "STEPS", 100)
+    assert check.check("broken:Breaching-v0", {"breach": breach}).passed
+    assert train(**Breaching.settings(breach)).agent.updates
+
+
+@pytest.mark.parametrize(
+    "make_env, words",
+    [
+        (lambda: gym.wrappers.NormalizeObservation(Planted()), "NormalizeObservation"),
+        (lambda: Breaching("four values"), "terminated, truncated"),  # with no wrapper to unpack it
+    ],
+)
+def test_breach_in_what_a_function_builds_is_named(make_env, words):
+    (finding,) = check.check(make_env=make_env).findings
+    assert finding.is_fault and words in finding.text
+
+
 def test_sound_environment_gets_its_return_and_a_command(command):
     status, printed = command("Planted-v0", "--env-kwargs", '{"fault": "it\'s fine"}')
     assert status == 0 and "No fault" in printed and "random policy's return is -" in printed
@@ -139,6 +173,7 @@ def test_fault_sets_the_status_and_an_exception_keeps_its_traceback(command):
         ("CartPole-v1", "ppo_discrete --env-id CartPole-v1"),
         ("Blackjack-v1", "ppo_discrete --env-id Blackjack-v1"),
         ("Taxi-v4", "--action-masks"),
+        ("CartPoleNoVel-v1", "ppo_recurrent --env-id CartPoleNoVel-v1"),
     ],
 )
 def test_gymnasiums_tasks_pass(command, env_id, ending):
@@ -150,6 +185,8 @@ def test_gymnasiums_tasks_pass(command, env_id, ending):
     "words, cause",
     [
         (["Nonsense-v0"], "module:Name-v0"),
+        (["nowhere:Thing-v0"], "No module named 'nowhere'"),
+        (["external_env:External-v0"], "is a vector environment"),
         (["CartPole-v1", "--env-kwargs", "{a:1}"], "not JSON"),
         (["CartPole-v1", "--env-kwargs", "[1]"], "JSON object"),
         (["CartPole-v1", "--env-kwargs", '{"gravty": 1}'], "gravty"),
