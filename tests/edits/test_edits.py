@@ -154,22 +154,25 @@ def test_dropout_is_off_while_acting(edited):
     copy = edited(editing.dropout)
     run = copy.train_with_a_stop()
     policy = copy.module.load_policy(run.folder)
+    unchanged = []  # a small network's best action can survive dropout, so its layers are watched
 
-    def repeats():
-        def act(observation):
-            policy.reset()
-            return policy([observation])
+    def watch(layer, inputs, output):
+        unchanged.append(torch.equal(*inputs, output))
 
-        return np.array_equal(*([*map(act, np.linspace(-9, 9, 60))] for _ in range(2)))
+    def act(observation):
+        policy.reset()
+        return policy([observation])
 
-    assert repeats()
-    policy.agent = run.agent  # as training left it
-    assert repeats()
-    for layer in inside(run.agent, nn.Dropout):
-        layer.train()
-    for layer in inside(run.agent, nn.Linear):  # or a bias may decide every action
-        layer.bias.data.zero_()
-    assert not repeats()
+    for agent in (policy.agent, run.agent):  # as loaded, and as training left it
+        policy.agent = agent
+        for layer in inside(agent, nn.Dropout):
+            layer.register_forward_hook(watch)
+        first, again = ([*map(act, np.linspace(-9, 9, 20))] for _ in range(2))
+        assert np.array_equal(first, again)
+    assert set(unchanged) == {True}
+    run.agent.train()
+    act(1.0)
+    assert False in unchanged
 
 
 def test_batch_norm(script, edited):
@@ -404,6 +407,7 @@ def test_edits_hold_under_compile(script, edited, pieces, request, capsys):
     learning = [editing.read_gradients, editing.loss_term]
     if pieces:  # a scheduler wraps its optimiser's step
         learning.insert(1, editing.new_parts)
+    if pieces or script is not dqn:  # building C++ takes a minute, so only one does
         request.getfixturevalue("tracing_only")
     copy = edited(
         *layers, *learning, editing.small_rewards, editing.cost_critic, editing.args_subclass
