@@ -15,7 +15,7 @@ import torch
 import tyro
 
 from ..scripts import ToolError, script_for
-from .format_5_settings import dropped
+from .format_5_settings import HELD_OUT, dropped
 from .opening import opened
 from .released import is_released
 from .to_format_4 import to_format_4
@@ -134,6 +134,9 @@ def described(policy: dict[str, Any], folder: Path) -> dict[str, dict[str, Any]]
         return {key: x for key, x in read_json(folder / name).items() if key in keys}
 
     about = {"algorithm": policy["algorithm"]} | kept("args.json", "versions", "env_digests")
+    held_out = kept("args.json", "eval_env_id", "eval_env_kwargs")
+    if any(held_out.values()) and policy["args"]["env_id"] != HELD_OUT:
+        about |= held_out  # the run has lost them, but its scores so far are of that task
     measures = kept("results.json", "measures", "success_rate")
     results = policy["attributes"]["results"] | measures
     return {"args.json": policy["args"] | about, "results.json": results}

@@ -39,7 +39,9 @@ def to_format_5(
     parts = observation_parts(observation_space, settings)
     centres = open_centres(action_space)
 
-    attributes = {name: x for name, x in old["parts"].items() if isinstance(x, Tensor)}
+    attributes: dict[str, Any] = {
+        name: x for name, x in old["parts"].items() if isinstance(x, Tensor)
+    }
     networks = Networks(algorithm, settings, parts, old_weights(old["parts"]))
     weights = networks.weights()
     if any(centres):  # an open end's start was in the actor's bias, and is now added afterwards
@@ -75,7 +77,7 @@ def to_format_5(
 
 
 def old_weights(parts: dict[str, Any]) -> Weights:
-    weights = {}
+    weights: Weights = {}
     for name, state in parts.items():
         if name != "networks" and not isinstance(state, Tensor):  # PPO's list repeats the others
             weights |= flattened(name, state)
@@ -94,12 +96,12 @@ def new_results(
     """An evaluation keeps any measures. Which of its episodes were cut was not recorded."""
     now = old["global_step"]
     past = [x for x in (*results.get("evaluations", []), results) if x and x["global_step"] <= now]
-    evaluations = {}
+    evaluations: dict[int, dict[str, Any]] = {}
     for scores in (*past, best_results):  # the best may be later, and must still be beaten
         if scores.get("eval", {}).get("deterministic"):
             kept = ("global_step", "eval", "measures", "success_rate")
-            evaluation = {name: scores[name] for name in kept if name in scores} | {"cut": {}}
-            evaluations[scores["global_step"]] = evaluation
+            evaluation = {name: scores[name] for name in kept if name in scores}
+            evaluations[scores["global_step"]] = evaluation | {"cut": {}}
     return {
         "global_step": now,
         "train_seconds": old["train_seconds"],

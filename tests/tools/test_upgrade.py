@@ -66,7 +66,7 @@ def with_settings(name, **settings):
 def test_resume_names_the_command_which_keeps_the_originals(command):
     old = copy_of("format-4/dqn-grid-best")
     before = files(old)
-    with pytest.raises(dqn.RunError, match='onefile-rl-upgrade "my run"'):
+    with pytest.raises(dqn.RunError, match="onefile-rl-upgrade 'my run'"):
         dqn.Args(resume=old)
     command(old)
     for path, content in before.items():
@@ -191,6 +191,14 @@ def test_setting_that_cannot_be_kept_is_named(name, settings, flag, capsys):
     assert capsys.readouterr().err.count(flag) == 1
     kept = checkpoint(old)["args"]
     assert "HeldOut" not in kept["env_id"] and not kept.keys() & settings
+
+
+def test_scores_on_a_dropped_task_do_not_pass_for_trainings():
+    old = with_settings("format-4/dqn-make-env", eval_env_id="make_env:Winter")
+    about = json.loads((old / "args.json").read_text()) | {"eval_env_id": "make_env:Winter"}
+    (old / "args.json").write_text(json.dumps(about))
+    upgrade.upgrade(old)
+    assert read(old).settings["eval_env_id"] == "make_env:Winter"
 
 
 def test_native_atari_keeps_its_axis_of_frames():
