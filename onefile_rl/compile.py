@@ -16,6 +16,7 @@ is 0, not None.
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -29,15 +30,22 @@ def compiled(script: Any) -> Iterator[None]:
     plain = script.Agent
 
     class Agent(plain):  # type: ignore[misc, valid-type]
-        def __init__(self, *arguments: Any, **keywords: Any) -> None:
-            super().__init__(*arguments, **keywords)
-            self.learn: Callable = CompiledLearn(self, self.learn)
+        __slots__ = ("compiled_learn",)  # or it would be in vars(agent), all of which a run saves
 
-    script.Agent = Agent
+        def learn(self, *batch: Any, **named: Any) -> Any:
+            if not hasattr(self, "compiled_learn"):
+                self.compiled_learn = CompiledLearn(self, super().learn)
+            return self.compiled_learn(*batch, **named)
+
+    changes: dict[str, Any] = {"Agent": Agent}
+    if hasattr(script, "clip_grad_norm_"):  # its `foreach` kernel is slow to call from a graph
+        changes["clip_grad_norm_"] = partial(script.clip_grad_norm_, foreach=False)
+    before = {name: getattr(script, name) for name in changes}
+    vars(script).update(changes)
     try:
         yield
     finally:
-        script.Agent = plain
+        vars(script).update(before)
 
 
 class CompiledLearn:
@@ -70,7 +78,10 @@ class CompiledLearn:
         return self.compiled(*batch, **named)
 
     def build(self, fullgraph: bool) -> Callable:
-        options: Any = {"cpp_wrapper": self.agent.device.type == "cpu"}
+        options: Any = {
+            "cpp_wrapper": torch.device(self.agent.args.device).type == "cpu",
+            "fallback_random": True,  # so that noise is drawn as in a plain update
+        }
         return torch.compile(self.plain, fullgraph=fullgraph, options=options)
 
     def as_one_graph(self) -> Callable:

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import dqn
-from harness import checkpoint, flags, only, settings, weights
+from harness import flags, only, results, settings, weights
 from onefile_rl import compile as tool
 from onefile_rl.compile import is_plain_adam, make_traceable
 from probes import RANDOM
@@ -40,25 +40,31 @@ def test_traceable_step_is_adams_own(script, kind, decay):
     torch.testing.assert_close(*states)
 
 
+def first_weight(agent):
+    return next(agent.online.parameters())
+
+
 def flip(weight):
     weight.grad.neg_()
 
 
 def gradient_hook(agent):
-    agent.weights[0].register_hook(torch.neg)
+    first_weight(agent).register_hook(torch.neg)
 
 
 def hook_after_the_gradient(agent):
-    agent.weights[0].register_post_accumulate_grad_hook(flip)
+    first_weight(agent).register_post_accumulate_grad_hook(flip)
 
 
 def step_hook(agent):
-    agent.optimizer.register_step_pre_hook(lambda *_: flip(agent.weights[0]))
+    agent.optimizer.register_step_pre_hook(lambda *_: flip(first_weight(agent)))
 
 
 def weight_out_of_the_loss(agent):
     agent.unused = nn.Parameter(torch.ones(()))
-    agent.optimizer = torch.optim.AdamW([*agent.weights, agent.unused], weight_decay=100)
+    agent.optimizer = torch.optim.AdamW(
+        [*agent.online.parameters(), agent.unused], weight_decay=100
+    )
 
 
 def break_between_forward_and_backward(agent):
@@ -66,7 +72,7 @@ def break_between_forward_and_backward(agent):
 
 
 def optimiser(kind, **options):
-    return lambda agent: setattr(agent, "optimizer", kind(agent.weights, **options))
+    return lambda agent: setattr(agent, "optimizer", kind(agent.online.parameters(), **options))
 
 
 EDITS = {
@@ -95,14 +101,14 @@ def test_edit_that_one_graph_would_miss_is_compiled_in_pieces(
     monkeypatch.setattr(script.Agent, "__init__", edited_init)
     fast, plain = (train(RANDOM, compile=compile) for compile in (True, False))
     assert "".join(capsys.readouterr()).count("Compiling in pieces") == 1
-    torch.testing.assert_close(weights(fast.dir), weights(plain.dir))
+    torch.testing.assert_close(weights(fast.folder), weights(plain.folder))
 
 
 def test_a_modules_zero_grad_leaves_the_compiler_sound(script, train, monkeypatch):
     source = textwrap.dedent(inspect.getsource(script.Agent.learn))
     exec(source.replace("optimizer.zero_grad", "online.zero_grad"), vars(script), edited := {})
     monkeypatch.setattr(script.Agent, "learn", edited["learn"])
-    plain, *sweep = (weights(train(RANDOM, compile=x).dir) for x in (False, True, True))
+    plain, *sweep = (weights(train(RANDOM, compile=x).folder) for x in (False, True, True))
     torch.testing.assert_close(sweep, [plain, plain], atol=1e-5, rtol=0)
     assert torch._dynamo.variables.ConstantVariable.create(None).source is None
 
@@ -120,7 +126,7 @@ def forget_the_moments(agent):
 
 
 def start_another_optimiser(agent):
-    agent.optimizer = torch.optim.Adam(agent.weights, 0.1)
+    agent.optimizer = torch.optim.Adam(agent.online.parameters(), 0.1)
 
 
 def move_a_weight_to_a_new_group(agent):
@@ -140,7 +146,7 @@ def test_optimiser_changed_in_mid_run_is_obeyed(script, train, edit, monkeypatch
 
     monkeypatch.setattr(script.Agent, "update", edited_update)
     fast, plain = (train(RANDOM, compile=x, anneal_lr=False) for x in (True, False))
-    torch.testing.assert_close(weights(fast.dir), weights(plain.dir), atol=1e-4, rtol=0)
+    torch.testing.assert_close(weights(fast.folder), weights(plain.folder), atol=1e-4, rtol=0)
 
 
 def test_command_trains_a_copy_with_the_flags_after_it(script, monkeypatch, spy):
@@ -148,7 +154,7 @@ def test_command_trains_a_copy_with_the_flags_after_it(script, monkeypatch, spy)
     path = shutil.copy(script.__file__, "my dqn.py")
     monkeypatch.setattr(sys, "argv", ["tool", path, *flags(settings(script, run_dir="a"))])
     tool.main()
-    assert len(graphs) == 1 and checkpoint("a")["global_step"] == 48
+    assert len(graphs) == 1 and results("a")["global_step"] == 48
     for words, cause in (([], "give the script"), (["no.py"], "not a Python file")):
         monkeypatch.setattr(sys, "argv", ["tool", *words])
         with pytest.raises(SystemExit, match=cause):
