@@ -65,16 +65,17 @@ def as_the_peers(work: Workload) -> dict[str, Any]:
 def ours(work: Workload, clock: Stopwatch, compile: bool = False) -> None:
     script = importlib.import_module(work.script)
     make_env = clock.make_native if work.native else clock.make_env
-    with compiled(script) if compile else nullcontext():
-        make_agent = script.Agent
+    make_run = script.Run
 
-        def counted_agent(*args: Any) -> Any:
-            agent = make_agent(*args)
-            clock.count_updates = lambda: agent.updates
-            return agent
+    def watched_run(*given: Any) -> Any:
+        run = make_run(*given)
+        clock.count_updates = lambda: run.agent.updates
+        if work.script.startswith("ppo"):  # its rollouts may run a few timesteps over
+            clock.may_pause = lambda: run.experience.transitions == 0
+        return run
 
-        with patch.object(script, "Agent", counted_agent):
-            script.train(our_args(work), make_env=make_env)
+    with compiled(script) if compile else nullcontext(), patch.object(script, "Run", watched_run):
+        script.train(our_args(work), make_env=make_env)
 
 
 def baselines_model(library: Any, work: Workload, clock: Stopwatch, hidden: tuple[int, int]) -> Any:

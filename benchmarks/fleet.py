@@ -87,12 +87,12 @@ def train(
 
     ticks, original = [], rainbow.Run.tick
 
-    def tick(run: rainbow.Run) -> None:
+    def tick(run: rainbow.Run, step: rainbow.Step) -> None:
         nonlocal midway
-        original(run)
-        if run.envs.timesteps > timesteps / 3:
-            ticks.append((time.perf_counter(), run.envs.timesteps))
-        if midway and run.envs.timesteps > timesteps / 2:
+        original(run, step)
+        if run.agent.timesteps > timesteps / 3:
+            ticks.append((time.perf_counter(), run.agent.timesteps))
+        if midway and run.agent.timesteps > timesteps / 2:
             midway()
             midway = None
 

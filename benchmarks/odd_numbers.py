@@ -16,6 +16,7 @@ import numpy as np
 import tyro
 
 from odd_tasks import Corridor, Cues, Gamble, Glitches, Inventory
+from onefile_rl.evaluate import evaluate
 
 SCRIPTS = ("dqn", "rainbow", "sac", "ppo_continuous", "ppo_discrete", "ppo_recurrent")
 CONTINUOUS = ("sac", "ppo_continuous")
@@ -60,10 +61,11 @@ def main(scripts: tuple[str, ...] = SCRIPTS, only: tuple[str, ...] = (), seed: i
                 continue
             episodes = 10 if name == "glitches" else 100
             with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
-                given = dict(total_timesteps=budget, eval_episodes=episodes, seed=seed)
-                results = script.train(script.Args(run_dir=folder, **given), make_env=make_env)
+                given = dict(total_timesteps=budget, eval_episodes=0, seed=seed)
+                script.train(script.Args(run_dir=folder, **given), make_env=make_env)
+                results = evaluate(folder, make_env=make_env, episodes=episodes)
             score = f"{np.mean(results['eval']['deterministic']):,.0f}"
-            if "success_rate" in results:
+            if results["success_rate"]:
                 score = f"{results['success_rate']['deterministic']:.0%}"
             print(f"| {script.ALGORITHM} | {name} | {budget:,} | {score} |", flush=True)
 

@@ -7,13 +7,14 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
+from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
 import gymnasium as gym
 import torch
 
-from goals import GOALS, Goal
+from race_goals import GOALS, Goal
 from workloads import Finished
 
 
@@ -53,12 +54,20 @@ class Judge:
 def ours(goal: Goal, seed: int, judge: Judge) -> None:
     script = importlib.import_module(goal.script)
     original = script.Run.tick
-    policy_of = cache(lambda run: script.Policy(run.agent, run.envs.layout, run.envs.action_map))
+
+    @cache
+    def policy_of(folder: Path, agent: Any) -> Any:
+        with torch.random.fork_rng([]):  # building its networks draws numbers
+            policy = script.load_policy(folder)
+        policy.agent = agent
+        return policy
 
     # Not on_evaluation: it follows the script's own episodes, too late to stop the clock for them.
-    def tick(run: Any) -> None:
-        original(run)
-        judge.check(run.envs.timesteps, policy_of(run))
+    def tick(run: Any, step: Any) -> None:
+        original(run, step)
+        # A rollout may run a few timesteps over, and is learned from before it is judged.
+        if not (goal.script.startswith("ppo") and run.experience.transitions):
+            judge.check(run.agent.timesteps, lambda x: policy_of(run.folder, run.agent)(x))
 
     given = ["--env-id", goal.env_id, "--seed", str(seed), "--eval-episodes", "0"]
     command = [goal.script, *given, "--device", "cpu", "--total-timesteps", str(goal.budget)]

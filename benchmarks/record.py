@@ -20,24 +20,51 @@ from suites import Setup
 
 ROOT = Path(__file__).resolve().parent.parent
 LIBRARIES = "torch gymnasium numpy mujoco ale-py minatar box2d popgym sb3_contrib".split()
+EVALUATE = ("-c", "from onefile_rl.evaluate import main; main()")  # its command may be off the PATH
+COPY = "patched.py"
 STOPS = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR2") if hasattr(signal, name)]
 
 
-def python(*words: str, compiled: bool = False) -> str:
-    """Run a script, and give what it printed. Its errors go to our own stderr.
+def python(*words: str | Path) -> None:
+    """Run a script or a tool. Its errors go to our own stderr.
 
     A request to stop is passed on, so that this process ends only once the script has saved.
     """
-    tool = ["-m", "onefile_rl.compile"] if compiled else []
-    command = [sys.executable, *tool, str(ROOT / words[0]), *words[1:]]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as script:
+    command = [sys.executable, *map(str, words)]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as script:
         before = {x: signal.signal(x, lambda number, _: script.send_signal(number)) for x in STOPS}
-        printed = script.communicate()[0]
+        script.wait()
     for stop, handler in before.items():
         signal.signal(stop, handler)
+    if script.returncode < 0:
+        sys.exit(f"The run was stopped by {signal.Signals(-script.returncode).name}.")
     if script.returncode:
-        sys.exit(f"{words[0]} ended with status {script.returncode}.")
-    return printed
+        sys.exit(f"The run ended with status {script.returncode}.")
+
+
+def script_file(setup: Setup, folder: Path) -> Path:
+    """The script to train, which is a copy in `folder` if it is to be patched."""
+    source = ROOT / f"{setup.script}.py"
+    if not setup.patch:
+        return source
+    subprocess.run(
+        ["patch", "--silent", "-o", folder / COPY, source, ROOT / setup.patch], check=True
+    )
+    return folder / COPY
+
+
+def shown_command(setup: Setup, seed: int) -> str:
+    """What a reader would type to get the same result."""
+    name, *flags = setup.command(seed)
+    steps = []
+    if setup.patch:
+        steps.append(["patch", "-o", COPY, name, setup.patch])
+        name = COPY
+    steps.append(["onefile-rl-compile" if setup.compiled else "python", name, *flags])
+    if setup.evaluation_flags:
+        steps[-1] += ["--run-dir", "RUN"]
+        steps.append(["onefile-rl-evaluate", "RUN", "--script", name, *setup.evaluation_flags])
+    return " && ".join(map(shlex.join, steps))
 
 
 def provenance(script: str) -> dict[str, str]:
@@ -67,20 +94,16 @@ def record(setup: Setup, seed: int, folder: Path, result: Path) -> None:
     launches = folder / "launches.jsonl"  # a resumed run may have met more than one commit
     with launches.open("a") as file:
         print(json.dumps(provenance(setup.script)), file=file)
-    command = setup.command(seed)
-    python(*command, "--run-dir", str(folder), "--auto-resume", compiled=setup.compiled)
+    script = script_file(setup, folder)
+    tool = ["-m", "onefile_rl.compile"] if setup.compiled else []
+    python(*tool, script, *setup.command(seed)[1:], "--run-dir", folder, "--auto-resume")
 
     results = read_json(folder / "results.json")
     scores = mean_returns(results)
-    shown = shlex.join(["onefile-rl-compile" if setup.compiled else "python", *command])
     if setup.evaluation_flags:
         scored = folder / "evaluation"
-        python(
-            command[0], "--evaluate", str(folder), "--run-dir", str(scored), *setup.evaluation_flags
-        )
+        python(*EVALUATE, folder, "--script", script, "--output", scored, *setup.evaluation_flags)
         scores = mean_returns(read_json(scored / "results.json"))
-        again = ["python", command[0], "--evaluate", "RUN", *setup.evaluation_flags]
-        shown += f" --run-dir RUN && {shlex.join(again)}"
     history = [json.loads(line) for line in launches.read_text().splitlines()]
     num_envs = read_json(folder / "args.json")["num_envs"]
     curve = charted_curve(folder, setup.timesteps, results["global_step"], num_envs)
@@ -89,7 +112,7 @@ def record(setup: Setup, seed: int, folder: Path, result: Path) -> None:
         "stochastic": round(scores[1], 2),
         "updates": results["updates"],
         "train_seconds": round(results["train_seconds"]),
-        "command": shown,
+        "command": shown_command(setup, seed),
         **{key: "; ".join(dict.fromkeys(launch[key] for launch in history)) for key in history[0]},
         "curve": " ".join(f"{x:.5g}" for x in curve),
     }

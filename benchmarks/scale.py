@@ -7,7 +7,7 @@ import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -62,9 +62,8 @@ def environments() -> dict[str, str]:
     }
 
 
-def filled_replay(args: rainbow.Args, envs: rainbow.Environments) -> rainbow.Replay:
-    """A full replay of one long episode, written a column at a time to save minutes."""
-    replay = rainbow.Replay(args, envs)
+def filled(replay: rainbow.Replay) -> rainbow.Replay:
+    """With one long episode, written a column at a time to save minutes."""
     replay.filled = replay.size
     for column in replay.columns().values():
         column[:] = 1
@@ -75,11 +74,12 @@ def filled_replay(args: rainbow.Args, envs: rainbow.Environments) -> rainbow.Rep
 def replay_size() -> dict[str, str]:
     rows, replays, times = {}, [], []
     args = our_args(WORKLOADS["Rainbow"], env_id="MinAtar/Breakout-v1")
-    with rainbow.Environments(args, None) as envs:
-        agent = rainbow.Agent(args, envs.layout, envs.action_map)
+    with ExitStack() as stack:
+        envs = rainbow.Environments(args, None, stack)
+        agent = rainbow.Agent(args, envs)
         for size in (100_000, 1_000_000):
             before = resident_bytes()
-            replays.append(filled_replay(replace(args, buffer_size=size), envs))
+            replays.append(filled(rainbow.Replay(replace(args, buffer_size=size), envs)))
             megabytes = (resident_bytes() - before) / 1e6
             rows[f"Rainbow, MinAtar replay of {size:,}"] = f"{megabytes:.0f} MB"
     for _ in range(100):
@@ -105,13 +105,12 @@ def flat_memory() -> dict[str, str]:
 
 def atari_memory() -> dict[str, str]:
     args = rainbow.Args(env_id="ALE/Pong-v5", buffer_size=200_000, eval_episodes=0, device="cpu")
-    with rainbow.Environments(args, None) as envs:
-        agent, before = rainbow.Agent(args, envs.layout, envs.action_map), resident_bytes()
-        replay = filled_replay(args, envs)
+    with rainbow.started(args, rainbow.Replay, None, None) as (_, _, replay, run):
+        before = resident_bytes()
+        filled(replay)
         each, unsaved = (resident_bytes() - before) / replay.size, peak_megabytes()
-        with (run := rainbow.Run(args, envs, agent, replay)).guarded(None):
-            run.save()
-    (run.dir / "checkpoint.pt").unlink()
+        run.save()
+    (run.folder / "checkpoint.pt").unlink()
     return {
         "Rainbow, memory for each Atari transition": f"{each:,.0f} bytes",
         "Peak memory with 200,000 of them, before and after saving": (
@@ -132,8 +131,8 @@ def overhead(preset: Any, timesteps: int) -> float:
 
         return wrapper
 
-    def tick(run: rainbow.Run, original: Callable = rainbow.Run.tick) -> None:
-        original(run)
+    def tick(run: rainbow.Run, step: rainbow.Step, original: Callable = rainbow.Run.tick) -> None:
+        original(run, step)
         ticks.append((time.perf_counter(), inside[0]))
 
     agent, emulator = rainbow.Agent, ale_py.AtariEnv

@@ -17,8 +17,9 @@ class Setup:
     timesteps: int
     seeds: int  # how many; they are numbered from 1
     flags: tuple[str, ...] = ()
-    evaluation_flags: tuple[str, ...] = ()  # if any, the score is from --evaluate with these
+    evaluation_flags: tuple[str, ...] = ()  # if any, the score is onefile-rl-evaluate's with these
     compiled: bool = False  # trained through onefile-rl-compile
+    patch: str = ""  # if any, a copy of the script with this patch is trained
 
     @property
     def task(self) -> str:
@@ -84,7 +85,9 @@ MINATAR_FLAGS = ("--eval-episodes", "100")
 SAC_FLAGS = ("--num-envs", "4")
 SHORT_BUDGET = ("--preset", "short-budget", *SAC_FLAGS)
 PAPER = ("--preset", "paper")
-PINK_NOISE = ("--pink-noise", "--initial-std", "1")
+PINK_NOISE: dict[str, Any] = dict(
+    flags=("--pink-noise", "--initial-std", "1"), patch="tests/patches/pink_noise.patch"
+)
 GAMES = ("Breakout", "Pong", "Qbert", "Seaquest", "SpaceInvaders")
 
 SUITES: dict[str, list[Setup]] = {
@@ -120,7 +123,7 @@ SUITES: dict[str, list[Setup]] = {
     ],
     "mountain-car": [
         Setup("SAC", "sac", "MountainCarContinuous-v0", 50_000, 3, compiled=True),
-        Setup("PPO", "ppo_continuous", "MountainCarContinuous-v0", 200_000, 3, PINK_NOISE),
+        Setup("PPO", "ppo_continuous", "MountainCarContinuous-v0", 200_000, 3, **PINK_NOISE),
     ],
     "time-limits": [
         time_limit("bootstrapped"),

@@ -17,7 +17,7 @@ from typing import Literal
 import tyro
 from tqdm import tqdm
 
-from goals import GOALS
+from race_goals import GOALS
 from record import commits_in, provenance
 from speed import Program
 from suites import RESULTS

@@ -102,6 +102,7 @@ class Stopwatch:
     def __init__(self, work: Workload) -> None:
         self.work, self.steps, self.updates, self.due = work, 0, 0, work.warm_up
         self.count_updates = lambda: 0
+        self.may_pause = lambda: True  # or a turn that is due to end goes on until it may
 
     def make_env(self) -> gym.Env:
         return gym.wrappers.TransformAction(gym.make(self.work.env_id), self.count_step, None)
@@ -113,7 +114,7 @@ class Stopwatch:
     def count_step(self, action: Any, timesteps: int = 1) -> Any:
         if self.steps == 0:
             self.first_step = self.started = time.time()
-        if self.steps >= self.due:
+        if self.steps >= self.due and self.may_pause():
             self.end_turn()
             self.due = self.steps + self.work.turn
         self.steps += timesteps

@@ -21,6 +21,8 @@ import submitit
 import contestants
 import dqn
 import learn
+import odd_numbers
+import ppo_continuous
 import ppo_recurrent
 import report
 import speed
@@ -54,7 +56,7 @@ def result(setup):
 def test_failed_run_is_reported_and_the_others_are_kept(run_suite, capsys):
     with pytest.raises(SystemExit, match="1 failed.*broken_1"):
         run_suite(BROKEN, TINY)
-    assert "--gamma must be from 0 to 1" in capsys.readouterr().out
+    assert "gamma must be from 0 to 1" in capsys.readouterr().out
     row = result(TINY)
     assert (row["deterministic"], row["updates"], set(row["curve"].split())) == ("5.0", "11", {"5"})
     assert row["command"].startswith("python dqn.py --env-id probes:Probe-v0 --total-timesteps 60")
@@ -66,30 +68,30 @@ def test_failed_run_is_reported_and_the_others_are_kept(run_suite, capsys):
 
 
 def test_warned_job_saves_and_is_requeued(run_suite, monkeypatch):
-    # Each launch hangs at its 40th step, evaluation included, so only one that carries on can end.
-    hanging, watch, executor = Path("hanging"), learn.watch, submitit.AutoExecutor
-    probe = GIVEN["env_kwargs"] | {"fault": "hang", "fault_at": 40, "marker": hanging.name}
-    setup = replace(TINY, flags=tuple(flags(GIVEN | {"env_kwargs": probe})))
+    # A launch slows down at its 40th step, evaluation included. One that carries on never does.
+    slow, watch, executor = Path("slow"), learn.watch, submitit.AutoExecutor
+    setup = replace(TINY, env_id="slowing:Slowing-v0")
+    shutil.copy(ROOT / "tests/envs/slowing.py", ".")
 
     def local(folder, cluster):
         assert cluster == "slurm"
         return executor(folder, cluster="local")
 
-    def hangs(job):
+    def slows(job):
         deadline = time.monotonic() + 120
-        while not (hanging.exists() or job.done() or time.monotonic() > deadline):
+        while not (slow.exists() or job.done() or time.monotonic() > deadline):
             time.sleep(0.02)
         return not job.done()
 
     def warn_and_watch(jobs):
         (job,) = jobs.values()
         controller = psutil.Process(int(job.job_id))
-        assert hangs(job)
-        hanging.unlink()
+        assert slows(job)
+        slow.unlink()
         (task,) = controller.children()
         started = controller.children(recursive=True)
         task.send_signal(signal.SIGUSR2)
-        if hangs(job):
+        if slows(job):
             started += [*controller.children(recursive=True), controller]
         left = [process for process in set(started) if process.is_running()]
         for process in left:
@@ -118,6 +120,17 @@ def test_two_runners_resume_a_run_once_and_score_it_with_its_evaluation_flags(ru
     assert (result(longer)["deterministic"], result(longer)["stochastic"]) == ("9.0", "9.0")
 
 
+def test_patched_copy_is_trained_and_the_command_says_so(run_suite):
+    (pink,) = (x for x in suites.SUITES["mountain-car"] if x.patch)
+    small = flags(SMALL[ppo_continuous] | {"eval_episodes": 1})
+    setup = replace(pink, env_id="Pendulum-v1", timesteps=24, seeds=1, flags=(*pink.flags, *small))
+    run_suite(setup)
+    assert json.loads((RUNS / setup.name(1) / "args.json").read_text())["pink_noise"]
+    assert (
+        f"ppo_continuous.py {pink.patch} && python patched.py --env-id" in result(setup)["command"]
+    )
+
+
 @pytest.mark.parametrize(
     "options, cause",
     [
@@ -131,11 +144,13 @@ def test_bad_request_is_refused(options, cause):
         learn.main(**options, results=RESULTS)
 
 
-def test_every_suite_is_made_of_valid_and_distinct_commands(monkeypatch):
+def test_every_suite_is_made_of_valid_and_distinct_commands(monkeypatch, patched):
     setups = {setup for suite in suites.SUITES.values() for setup in suite}
     assert len({setup.name(1) for setup in setups}) == len(setups)
     for setup in (x for x in setups if not x.script.startswith("benchmarks/")):
         script, parsed = importlib.import_module(setup.script), []
+        if setup.patch:
+            script = patched(Path(setup.patch).stem, setup.script)
         monkeypatch.setattr("sys.argv", setup.command(2))
         monkeypatch.setattr(script, "train", parsed.append)
         script.main()
@@ -179,8 +194,9 @@ def test_peers_are_given_the_sizes_that_ours_runs_with(name):
         assert (args.batch_size, rate) == (work.batch, work.updates_per_timestep)
 
 
-def test_native_turn_is_one_rollout_of_real_timesteps(monkeypatch, capsys):
-    work = WORKLOADS["PPO, discrete, 16 native"]
+@pytest.mark.parametrize("name", ["PPO, discrete, 16 native", "PPO, discrete, defaults"])
+def test_turn_is_one_rollout_of_real_timesteps(name, monkeypatch, capsys):
+    work = replace(WORKLOADS[name], turn=1024)
     monkeypatch.setattr("sys.stdin", io.StringIO("\n\n"))
     with pytest.raises(Finished):
         contestants.ours(work, clock := Stopwatch(work))
@@ -188,6 +204,12 @@ def test_native_turn_is_one_rollout_of_real_timesteps(monkeypatch, capsys):
     assert [turn["updates"] for turn in turns] == [64] * 3
     (folder,) = Path("runs").iterdir()
     assert json.loads((folder / "results.json").read_text())["global_step"] == clock.steps
+
+
+def test_odd_numbers_are_scored_by_their_success_rate(monkeypatch, capsys):
+    monkeypatch.setitem(odd_numbers.SHORT, "dqn", 50)
+    odd_numbers.main(("dqn",), ("price",))
+    assert re.fullmatch(r"\| dqn \| price \| 50 \| \d+% \|\n", capsys.readouterr().out)
 
 
 def test_report_shows_each_seed_and_marks_missing_ones(capsys):

@@ -7,10 +7,11 @@ from types import SimpleNamespace
 
 import pytest
 
+import ppo_discrete
 import racers
 import time_to_score
-from goals import GOALS
 from harness import ROOT
+from race_goals import GOALS
 from suites import RESULTS
 from workloads import Finished
 
@@ -47,6 +48,14 @@ def test_script_runs_to_the_goal_or_its_budget(score, timesteps, evaluations):
     with pytest.raises(Finished) if score == 8 else nullcontext():
         racers.ours(judge.goal, 1, judge)
     assert (judge.timesteps, len(judge.scores)) == (timesteps, evaluations)
+
+
+def test_ppo_is_judged_once_it_has_learned_from_a_whole_rollout(spy):
+    judge = racers.Judge(replace(SHORT, script="ppo_discrete", score=501, frequency=1024))
+    updates = spy(ppo_discrete.Agent, "update")
+    judged = spy(judge, "score", lambda *_: len(updates))
+    racers.ours(replace(judge.goal, budget=3 * 1024), 1, judge)
+    assert judged == [1, 2, 3]
 
 
 @pytest.mark.parametrize(
