@@ -6,7 +6,6 @@ from typing import Any
 
 import gymnasium as gym
 
-from ..scripts import ToolError
 from .format_5_spaces import Space
 
 REMOVED = "checkpoint_frequency capture_video track device eval_env_id eval_env_kwargs".split()
@@ -75,9 +74,6 @@ def is_atari(algorithm: str, env_id: str) -> bool:
 
 def with_single_frames(settings: dict[str, Any], space: Space) -> tuple[dict[str, Any], Space]:
     """An Atari environment gave a stack of frames. Now it gives one, and the script stacks them."""
-    if settings["frame_stack"] > 1:
-        cause = f"This Atari run has --frame-stack {settings['frame_stack']}, a stack of stacks."
-        raise ToolError(f"{cause} Format 5 has none, so keep to the script that made the run.")
     kind, values = space
     newest = slice(1) if settings["native_envs"] else 0  # ale-py's own stack keeps its axis
     frame = values | {end: values[end][newest] for end in ("low", "high")}

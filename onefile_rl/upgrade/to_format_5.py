@@ -12,6 +12,7 @@ from torch import Tensor
 from .format_5_experience import replay_state, rollout_state
 from .format_5_settings import is_atari, new_settings, with_single_frames
 from .format_5_spaces import choice_count, observation_parts, open_centres
+from .format_5_stacks import with_one_stack
 from .format_5_weights import Networks, Weights, flattened, under
 from .to_format_4 import OUTPUT_STDS
 
@@ -32,9 +33,12 @@ def to_format_5(
     RuntimeError or ValueError.
     """
     algorithm = old["algorithm"]
+    atari = is_atari(algorithm, old["args"]["env_id"])
+    if atari and old["args"]["frame_stack"] > 1:
+        old = with_one_stack(old)
     settings = new_settings(algorithm, old["args"])
     observation_space, action_space = old["spaces"]
-    if is_atari(algorithm, old["args"]["env_id"]):
+    if atari:
         settings, observation_space = with_single_frames(settings, observation_space)
     parts = observation_parts(observation_space, settings)
     centres = open_centres(action_space)

@@ -13,6 +13,8 @@ import torch
 
 import dqn
 import ppo_continuous
+import ppo_discrete
+import rainbow
 import sac
 from harness import ROOT, checkpoint, files, only, results
 from onefile_rl import upgrade
@@ -207,8 +209,73 @@ def test_native_atari_keeps_its_axis_of_frames():
     assert (dqn.built(saved["spaces"][0]).shape, saved["args"]["frame_stack"]) == ((1, 84, 84), 4)
 
 
-def test_stack_of_ataris_stacks_is_refused(refusal):
-    assert "--frame-stack 2" in refusal(with_settings("format-4/rainbow-atari", frame_stack=2))
+SHOWN = [0, 1, 2, 3, 1, 2, 3, 4]  # the frame in each channel of two overlapping stacks
+
+
+def with_two_stacks(name, change):
+    """An Atari run with --frame-stack 2. `change` sees to all but its weights and moments."""
+
+    def widen(saved):
+        moments = saved.get("others", {}).get("optimizer", {}).get("state", {})
+        for state in (*saved["parts"].values(), *moments.values()):
+            for key, x in state.items() if isinstance(state, dict) else ():
+                if x.ndim == 4 and x.shape[1] == 4:
+                    state[key] = torch.cat([x, 3 * x], 1)
+        change(saved)
+
+    pytest.importorskip("ale_py", reason="needs the atari extra")
+    rewrite(old := with_settings(f"format-4/{name}", frame_stack=2), widen)
+    return old
+
+
+@only(ppo_discrete)
+@pytest.mark.parametrize("norm_obs", [False, True])
+def test_stack_of_ataris_stacks_acts_as_it_did(train, norm_obs):
+    frames = torch.randint(256, (5, 5, 84, 84), dtype=torch.uint8)
+    mean, std = 0, 255
+    if norm_obs:
+        mean, std = torch.linspace(60, 130, 16).view(2, 8, 1, 1)
+
+    def change(saved):
+        saved["args"]["norm_obs"] = norm_obs
+        if norm_obs:
+            for name, x in dict(count=torch.ones(()), mean=mean, std=std).items():
+                saved["parts"]["encoder"][f"0.normalizers.0.{name}"] = x
+        if "experience" in saved:
+            for name in ("observations", "next_observations"):
+                saved["experience"]["columns"][name] = frames[:, SHOWN].view(5, 1, -1)
+
+    old = with_two_stacks("ppo_discrete-atari-stopped", change)
+    layer = [checkpoint(old)["parts"]["encoder"][f"0.towers.0.0.{x}"] for x in ("weight", "bias")]
+    then = torch.conv2d((frames[:, SHOWN] - mean) / std, *layer, stride=4)
+    upgrade.upgrade(old)
+    encoder = ppo_discrete.load_policy(old).agent.features[0]
+    now = encoder.towers[0][0](encoder.normalizers[0](frames))
+    torch.testing.assert_close(now, then, atol=1e-4, rtol=0)
+    steps = ppo_discrete.Step(*checkpoint(old)["experience"])
+    assert torch.equal(steps.observations[steps.valid], frames.flatten(1))
+    assert train(resume=old, total_timesteps=40, same_task=False).results["updates"] > 8
+
+
+@only(rainbow)
+def test_stack_of_ataris_stacks_keeps_its_moments_and_its_whole_transitions(train):
+    def change(saved):
+        saved["args"]["buffer_size"] = 33  # which is full
+        if replay := saved.get("experience"):
+            frames = replay["columns"]["frames"]
+            replay["columns"]["frames"] = torch.cat([frames.roll(i, 0) for i in (3, 2, 1, 0)], 1)
+
+    then = checkpoint(ROOT / "tests/released_runs/format-4/rainbow-atari")
+    upgrade.upgrade(old := with_two_stacks("rainbow-atari", change))
+    now = checkpoint(old)
+    moment = then["others"]["optimizer"]["state"][0]["exp_avg"]
+    folded = now["attributes"]["optimizer"]["state"][0]["exp_avg"]
+    torch.testing.assert_close(folded[:, 1], (moment[:, 1] + 3 * moment[:, 0]) / 2)
+    before, after = then["experience"], now["experience"]
+    assert torch.equal(after["columns"]["frames"], before["columns"]["frames"])
+    assert before["leaves"][:4].all() and not after["leaves"][:4].any()
+    assert torch.equal(after["leaves"][4:], before["leaves"][4:])
+    assert train(resume=old, total_timesteps=40, same_task=False).results["updates"] > 7
 
 
 def test_edited_copys_run_needs_a_script(command, refusal, monkeypatch):
