@@ -215,3 +215,11 @@ def output(agent, observation):
         case dqn.Agent():
             return agent.online(tensor).max().item()
     return agent.q_values(agent.online(tensor)).max().item()
+
+
+def saved_timesteps(folder):
+    return checkpoint(folder)["attributes"]["timesteps"]
+
+
+def rate_flag(script):
+    return "q_lr" if script is sac else "learning_rate"

@@ -1,4 +1,4 @@
-"""Compiling and CUDA give what stock torch gives on a CPU."""
+"""Compiling and other devices give what stock torch gives on a CPU."""
 
 import shutil
 from functools import partial
@@ -11,7 +11,7 @@ import dqn
 import ppo_discrete
 import ppo_recurrent
 import rainbow
-from harness import SCRIPTS, only, weights
+from harness import PPOS, SCRIPTS, only, weights
 from onefile_rl.compile import CompiledLearn
 from probes import RANDOM
 
@@ -39,8 +39,8 @@ def test_compiled_and_plain_updates_agree(script, train, device, capsys):
     runs = [train(RANDOM, device=device, compile=compile) for compile in (True, False)]
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > graphs
     assert ("in pieces" in "".join(capsys.readouterr())) == (script is ppo_recurrent)  # its LSTM
-    close(*(weights(run.dir) for run in runs))
-    close(*(weights(train(resume=run.dir, total_timesteps=72).dir) for run in runs))
+    close(*(weights(run.folder) for run in runs))
+    close(*(weights(train(resume=run.folder, total_timesteps=72).folder) for run in runs))
 
 
 @only(dqn)
@@ -56,19 +56,42 @@ def test_compile_cache_from_another_processor_is_not_trusted(script, train, monk
 
 @only(dqn)
 def test_evaluation_puts_back_the_random_state_of_any_device(script, monkeypatch):
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("mps"))
     states = [torch.tensor([1])]  # of a stand-in for Apple's GPU
     monkeypatch.setattr(torch.mps, "get_rng_state", lambda device: states[-1])
     monkeypatch.setattr(torch.mps, "set_rng_state", lambda state, device: states.append(state))
-    with script.evaluation_rng(1, torch.device("mps")):
+    with script.fixed_randomness("mps"):
         states.append(torch.tensor([2]))
     assert states[-1] == 1
 
 
+class Dtypes(torch.overrides.TorchFunctionMode):
+    """Notes the type of every tensor that is sent to a device, or made on one."""
+
+    def __init__(self):
+        self.seen = set()
+
+    def __torch_function__(self, function, types, arguments=(), keywords=None):
+        result = function(*arguments, **keywords or {})
+        sent = "device" in (keywords or {}) or function.__name__ in ("to", "new_tensor")
+        if sent and function is not torch.empty:  # with which torch.load starts, on the CPU
+            self.seen.add(getattr(result, "dtype", None))
+        return result
+
+
+def test_no_float64_goes_to_the_device(script, train):
+    """Apple's GPU has none."""
+    with Dtypes() as dtypes:
+        run = train({"observations": "float64", "lengths": [4]}, eval_episodes=1)
+        script.load_policy(run.folder)(run.envs.spaces[0].sample())
+    assert torch.float32 in dtypes.seen and torch.float64 not in dtypes.seen
+
+
 @CUDA
 def test_runs_move_between_cpu_and_gpu(script, train):
-    folder = train(RANDOM, device="cuda").dir
-    assert train(resume=folder, device="cpu", total_timesteps=72).agent.device.type == "cpu"
-    assert train(resume=folder, device="cuda", total_timesteps=96).agent.device.type == "cuda"
+    folder = train(RANDOM, device="cuda").folder
+    assert train(resume=folder, device="cpu", total_timesteps=72).args.device == "cpu"
+    assert train(resume=folder, device="cuda", total_timesteps=96).args.device == "cuda"
     on_cpu, on_gpu = (script.load_policy(folder, device)([0.5]) for device in ("cpu", "cuda"))
     assert on_cpu == pytest.approx(on_gpu, abs=1e-4)
 
@@ -77,7 +100,7 @@ def test_runs_move_between_cpu_and_gpu(script, train):
 def test_gradient_step_never_waits_for_the_host(script, train):
     batch, named = last_batch(script, train, "cuda")
     agent = train(RANDOM, device="cuda").agent
-    getattr(agent, "networks", torch.nn.Module()).train()  # as PPO's update does
+    agent.train(script in PPOS)  # as PPO's update does
     torch.cuda.set_sync_debug_mode("error")
     try:
         agent.learn(*batch, **named)

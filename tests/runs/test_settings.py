@@ -5,7 +5,9 @@ from dataclasses import fields, replace
 import numpy as np
 import pytest
 
-from harness import SCRIPTS, checkpoint, only
+import ppo_continuous
+import sac
+from harness import SCRIPTS, checkpoint, only, rate_flag, results, settings
 
 
 def class_defaults(script):
@@ -25,11 +27,11 @@ def test_setting_at_its_class_default_wins_over_a_preset(script, parsed):
 
 
 def test_setting_at_its_class_default_wins_over_a_saved_run(script, train, main, parsed):
-    rate = "q_lr" if script.ALGORITHM == "sac" else "learning_rate"
+    rate = rate_flag(script)
     defaults = class_defaults(script)
     changed = {"seed": 7, rate: 0.5, "anneal_lr": not defaults["anneal_lr"]}
     given = {name: defaults[name] for name in changed}
-    folder = train(**changed).dir
+    folder = train(**changed).folder
     for make in (script.Args, parsed):
         assert vars(make(resume=folder)).items() >= changed.items()
         assert vars(make(resume=folder, **given)).items() >= given.items()
@@ -37,20 +39,35 @@ def test_setting_at_its_class_default_wins_over_a_saved_run(script, train, main,
     assert replace(script.Args(resume=folder), threads=2).seed == 7
     main(resume=folder, total_timesteps=72, **{rate: defaults[rate]})
     saved = checkpoint(folder)
-    assert (saved["global_step"], saved["args"]["seed"]) == (72, 7)
+    assert (saved["attributes"]["timesteps"], saved["args"]["seed"]) == (72, 7)
     assert saved["args"][rate] == defaults[rate]
+
+
+@only(ppo_continuous, sac)
+def test_run_of_the_papers_preset_opens_with_no_other_flag(script, main, capsys):
+    main(**settings(script, {"lengths": [2]}, preset="paper", run_dir="a"))
+    trained = checkpoint("a")["args"]
+    main(evaluate="a")
+    assert "deterministic return 2.00" in capsys.readouterr().out
+    main(resume="a")
+    main(init_from="a", run_dir="b")
+    assert script.evaluate(script.Args(evaluate="a"))["deterministic"] == [2] * 10
+    assert script.train(script.Args(resume="a")) == results("a")
+    script.train(script.Args(init_from="a", run_dir="c"))
+    assert checkpoint("a")["args"] == trained
+    assert checkpoint("b")["args"] == checkpoint("c")["args"] == trained | {"init_from": "a"}
 
 
 def test_env_kwargs_on_resume_change_only_the_keys_that_they_name(script, train):
     run = train({"lengths": [5], "rewards": [2]})
-    changed = script.Args(resume=run.dir, env_kwargs={"rewards": [3]})
+    changed = script.Args(resume=run.folder, env_kwargs={"rewards": [3]})
     assert changed.env_kwargs == run.args.env_kwargs | {"rewards": [3]}
-    assert script.Args(resume=run.dir, env_id="Other-v1").env_kwargs == {}
+    assert script.Args(resume=run.folder, env_id="Other-v1").env_kwargs == {}
 
 
 def test_numpy_values_from_a_sweep_are_plain_ones(train):
     run = train(norm_obs=np.False_, convolutions=np.str_("none"), gamma=np.float64(0.5))
-    saved = checkpoint(run.dir)["args"]
+    saved = checkpoint(run.folder)["args"]
     assert (saved["norm_obs"], saved["convolutions"], saved["gamma"]) == (False, "none", 0.5)
 
 

@@ -1,7 +1,6 @@
 """What differs on Windows and macOS, as far as Linux can simulate it."""
 
 import io
-import itertools
 import json
 import os
 import runpy
@@ -10,14 +9,13 @@ import signal
 import sys
 from pathlib import Path
 
-import psutil
 import pytest
 import torch
 
 import dqn
 import probes
 import sac
-from harness import ROOT, checkpoint, finish, flags, settings, start, weights
+from harness import ROOT, finish, flags, one_of_each, saved_timesteps, settings, start, weights
 
 LAUNCHER = """
 import json, multiprocessing, pathlib, sys
@@ -38,15 +36,15 @@ NOT_ON_WINDOWS = {
 def test_workers_that_are_not_forked(script, method, train, tmp_path):
     """Two runs share one launch, which is slow: one that ends well, and one that is refused."""
     shutil.copy(ROOT / "tests/envs/probes.py", tmp_path)
+    refused = {"fault": "reward", "fault_at": 3}
     commands = [
         json.dumps(flags(settings(script, probe, run_dir=folder, async_envs=True)))
-        for folder, probe in {"a": probes.RANDOM, "b": {"observations": "wrong size"}}.items()
+        for folder, probe in {"a": probes.RANDOM, "b": refused}.items()
     ]
-    quiet = ["-W", "ignore"]  # gymnasium repeats a worker's error as a warning, with its traceback
-    launch = start(*quiet, "-c", LAUNCHER, method, script.__file__, *commands, cwd=tmp_path)
+    launch = start("-c", LAUNCHER, method, script.__file__, *commands, cwd=tmp_path)
     output = finish(launch, code=1)
-    assert torch.equal(weights("a"), weights(train(probes.RANDOM).dir))
-    assert "size 2" in output.partition("error: ")[2]
+    assert torch.equal(weights("a"), weights(train(probes.RANDOM).folder))
+    assert "Non-finite reward" in output.partition("error: ")[2]
 
 
 def test_output_in_cp1252(script, main, monkeypatch):
@@ -63,8 +61,8 @@ def test_output_in_cp1252(script, main, monkeypatch):
 
     assert "--gamma" in printed("--help")
     output = printed(**settings(script, {"lengths": [5]}, run_dir="γ", eval_episodes=1))
-    assert "5.00 ± 0.00" in output and "\\u03b3" in output
-    assert checkpoint("γ")["global_step"] == 48
+    assert "return 5.00" in output
+    assert saved_timesteps("γ") == 48
 
 
 @pytest.fixture
@@ -79,7 +77,8 @@ def windows(monkeypatch):
     replace = os.replace
 
     def replace_unless_in_use(source, target):
-        in_use = Path("/proc/self/maps").read_text() + str(psutil.Process().open_files())
+        opened = map(os.path.realpath, Path("/proc/self/fd").iterdir())
+        in_use = Path("/proc/self/maps").read_text() + " ".join(opened)
         if any(os.path.realpath(file) in in_use for file in (source, target)):
             raise PermissionError(f"{target} is open or mapped")
         replace(source, target)
@@ -87,19 +86,26 @@ def windows(monkeypatch):
     monkeypatch.setattr(os, "replace", replace_unless_in_use)
 
 
-def test_trains_stops_and_resumes_without_what_windows_lacks(script, windows, spy, monkeypatch):
+def test_trains_stops_and_resumes_without_what_windows_lacks(script, windows, at_step, monkeypatch):
     def run(**values):
         monkeypatch.setattr(sys, "argv", ["script", *flags(values)])
         runpy.run_path(script.__file__, run_name="__main__")  # its imports are tried too
 
-    def ctrl_break(*_):
-        if next(steps) == 30:
-            signal.raise_signal(signal.SIGBREAK)
-
-    steps = itertools.count(1)
-    spy(probes.Probe, "step", ctrl_break)
+    at_step(30, lambda: signal.raise_signal(signal.SIGBREAK))
     with pytest.raises(SystemExit, match=str(128 + signal.SIGBREAK)):
         run(**settings(script, {"lengths": [5]}, run_dir="a"))
-    assert checkpoint("a")["global_step"] == 29
-    run(resume="a", eval_episodes=1, eval_frequency=10, checkpoint_frequency=10)
-    assert checkpoint("a")["global_step"] == 48
+    assert saved_timesteps("a") == 30
+    run(resume="a", eval_episodes=1, eval_frequency=10)
+    assert saved_timesteps("a") == 48
+
+
+@one_of_each
+def test_saving_goes_on_while_a_live_runs_policies_are_in_use(script, train, windows):
+    held = []
+
+    def load(*_):
+        held.extend(map(script.load_policy, ("a", "a/best")))
+
+    train({"lengths": [2]}, on_evaluation=load, run_dir="a", eval_episodes=1, eval_frequency=24)
+    train(resume="a", on_evaluation=load, total_timesteps=72)
+    assert len(held) == 6 and saved_timesteps("a") == 72

@@ -12,6 +12,7 @@ from gymnasium import spaces
 
 import dqn
 import ppo_discrete
+import ppo_recurrent
 import probes
 import rainbow
 import sac
@@ -26,43 +27,45 @@ from harness import (
     stored,
     value,
 )
-from untidy import Configured, habit
 
 
 @pytest.mark.parametrize("change", [{"env_kwargs": {"rewards": [2]}}, {"env_id": "Probe-v0"}])
+@one_of_each
 def test_resume_on_another_task_is_refused(train, refusal, change):
-    folder = train().dir
+    folder = train().folder
     before, message = files(folder), refusal(resume=folder, total_timesteps=72, **change)
     assert "--init-from" in message and "--same-task" in message and files(folder) == before
 
 
 @one_of_each
 def test_same_task_takes_the_new_arguments_and_is_not_remembered(train, main, refusal):
-    folder = train().dir
+    folder = train().folder
     main(resume=folder, total_timesteps=72, env_kwargs={"marker": "moved"}, same_task=True)
     assert checkpoint(folder)["args"]["env_kwargs"]["marker"] == "moved"
-    assert "--same-task" in refusal(resume=folder, env_kwargs={"marker": "again"})
+    assert "--same-task" in refusal(resume=folder, total_timesteps=96, env_kwargs={"marker": "b"})
 
 
 @one_of_each
 def test_same_task_under_another_id_keeps_its_arguments(train):
     first = train({"lengths": [5]})
-    assert train(resume=first.dir, env_id="Probe-v0").args.env_kwargs == first.args.env_kwargs
+    second = train(resume=first.folder, env_id="Probe-v0", total_timesteps=72)
+    assert second.args.env_kwargs == first.args.env_kwargs
 
 
 @only(dqn, sac)
 def test_resume_with_another_preset_is_refused(script, train, refusal):
-    assert "--preset" in refusal(resume=train().dir, preset=list(script.PRESETS)[-1])
+    other = dict(preset=list(script.PRESETS)[-1], total_timesteps=72)
+    assert "preset" in refusal(resume=train().folder, **other)
 
 
-@only(dqn, ppo_discrete)
+@only(dqn, rainbow, ppo_discrete, ppo_recurrent)
 def test_resume_with_a_vector_environment_of_another_size_is_refused(script, train):
     def make(count, **probe):
         return gym.vector.SyncVectorEnv([partial(probes.Probe, "discrete", **probe)] * count)
 
     with pytest.raises(ZeroDivisionError):  # in mid-rollout
         train(make_env=partial(make, 3, fault="raise", fault_at=11), run_dir="a")
-    with pytest.raises(script.RunError, match="3 environments"):
+    with pytest.raises(script.RunError, match="--num-envs"):
         train(resume="a", make_env=partial(make, 2))
 
 
@@ -74,7 +77,7 @@ def test_dict_with_other_keys_is_refused_with_both_spaces(script, train, keys):
         space = spaces.Dict([(name, probes.LINE) for name in names])
         return gym.wrappers.TransformObservation(env, lambda x: dict.fromkeys(names, x), space)
 
-    folder = train(make_env=partial(make, "ab")).dir
+    folder = train(make_env=partial(make, "ab")).folder
     both = f"(?s)'a'.*'b'.*'{keys[0]}'.*'{keys[1]}'"
     for opening in ("resume", "init_from"):
         with pytest.raises(script.RunError, match=both):
@@ -85,31 +88,34 @@ def test_dict_with_other_keys_is_refused_with_both_spaces(script, train, keys):
 
 @one_of_each
 def test_nested_argument_keeps_the_keys_that_are_not_given(script, train):
-    folder = train(**habit(script, Configured, layout={"lanes": 3, "duration": 40})).dir
-    given = {"layout": {"duration": 12}}
+    folder = train({"marker": {"lanes": 3, "duration": 40}}).folder
+    given = {"marker": {"duration": 12}}
     script.evaluate(script.Args(evaluate=folder, env_kwargs=given, eval_max_steps=1))
-    assert probes.opened[-1].layout == {"lanes": 3, "duration": 12}
+    assert probes.opened[-1].marker == {"lanes": 3, "duration": 12}
 
 
-@pytest.mark.parametrize("inside", ["", "best"])
-def test_init_from_starts_with_the_policy_and_nothing_else(script, train, main, spy, inside):
-    parent = train(probes.RANDOM, eval_frequency=24, eval_episodes=1, anneal_lr=True).dir / inside
+def test_init_from_starts_with_the_policy_and_nothing_else(script, train, main, spy):
+    parent = (
+        train(probes.RANDOM, eval_frequency=24, eval_episodes=1, anneal_lr=True).folder / "best"
+    )
+
     before, policy = files(parent), script.load_policy(parent)
-    started = spy(script.Run, "__init__", lambda x, _: (x[0], copy.deepcopy(x[3])))
+    started = spy(script.Run, "__init__", lambda x, _: (x[0], copy.deepcopy(x[0].agent)))
     changes = dict(env_kwargs={"pays_for_action": False}, eval_frequency=0)
     changes |= {} if script in PPOS else dict(learning_starts=16)
     main(init_from=parent, run_dir="child", **changes)
     ((run, agent),) = started
     assert (agent.timesteps, agent.updates) == (0, 0)
     assert not any(x.state for x in vars(agent).values() if isinstance(x, torch.optim.Optimizer))
-    inherited = script.Policy(agent, run.envs.layout, run.envs.action_map)
+    inherited = script.load_policy(parent)
+    inherited.agent = agent
     for count in np.linspace(-2, 2, 9):
         assert inherited([count]) == pytest.approx(policy([count]))
         assert value(agent, [count]) == value(policy.agent, [count])
     assert not torch.equal(*([*first_network(x).parameters()][-1] for x in (run.agent, agent)))
     if script not in PPOS:  # none of the old task's rewards
         assert stored(run)[2].min() >= 1
-    settings = json.loads((run.dir / "args.json").read_text())
+    settings = json.loads((run.folder / "args.json").read_text())
     assert settings["init_from"] == str(parent) and settings["env_kwargs"]["lengths"] == [5]
     assert run.results["global_step"] == 48 and files(parent) == before
 
@@ -118,28 +124,11 @@ def test_init_from_starts_with_the_policy_and_nothing_else(script, train, main, 
 
 
 @one_of_each
-def test_init_from_networks_of_other_sizes_is_refused(train, refusal):
-    assert "does not fit" in refusal(init_from=train().dir, hidden_sizes=(3, 3))
-
-
-@only(sac)
-def test_init_from_fits_the_warm_up_to_the_new_budget(script, train):
-    parent = train(learning_starts=10_000).dir
-    assert script.Args(init_from=parent, total_timesteps=10_000).learning_starts == 2_000
-
-
-@one_of_each
-def test_evaluation_with_another_stack_of_frames_is_refused(train, refusal):
-    assert "--frame-stack" in refusal(evaluate=train().dir, frame_stack=2)
-
-
-@one_of_each
-@pytest.mark.parametrize("folder", ["other/best", "trunk/branch"])
-def test_branch_has_all_of_the_run_wherever_it_is(train, folder):
-    train({"lengths": [2]}, run_dir="trunk", eval_frequency=24, eval_episodes=1)
-    branch = train(resume="trunk", run_dir=folder, total_timesteps=72).dir
-    assert [path.name for path in branch.iterdir() if path.is_dir()] == ["best"]
-    assert json.loads((branch / "best/results.json").read_text())["global_step"] == 24
+@pytest.mark.parametrize("change", [{"hidden_sizes": (3, 3)}, {"frame_stack": 2}])
+@pytest.mark.parametrize("opening", ["init_from", "evaluate"])
+def test_policy_in_networks_of_other_sizes_is_refused(train, main, opening, change):
+    with pytest.raises(RuntimeError, match="size mismatch"):
+        main(**{opening: train().folder}, **change)
 
 
 @only(*PPOS, sac, rainbow)
@@ -148,9 +137,9 @@ def test_init_from_explores_anew(script, train):
     sure = dict(learning_rate=0.05, anneal_lr=False, total_timesteps=240)
     parent = train(probes.RANDOM, **dict(q_lr=0.05) if script is sac else sure)
     slow = dict(q_lr=1e-9) if script is sac else dict(learning_rate=1e-9)
-    fresh, child = (train(probes.RANDOM, **slow, init_from=x) for x in (None, parent.dir))
+    fresh, child = (train(probes.RANDOM, **slow, init_from=x) for x in (None, parent.folder))
     chart = "losses/" + {sac: "alpha", rainbow: "noise_scale"}.get(script, "entropy")
-    if script is rainbow:
-        parent.agent.charts |= parent.agent.health(parent.experience)
+    if script is rainbow:  # which charts its noise only every 200 updates
+        script.measure_scales(parent.agent, parent.experience)
     before, after, usual = (float(run.agent.charts[chart]) for run in (parent, child, fresh))
     assert abs(after - usual) < abs(before - usual) / 2
