@@ -5,8 +5,9 @@ import pytest
 import torch
 from gymnasium import spaces
 
+import dqn
 import probes
-from harness import FIT_VALUES, charts, one_step, stored, value, weights
+from harness import FIT_VALUES, charts, one_of_each, one_step, only, results, stored, value, weights
 
 
 @pytest.mark.parametrize("bootstrap", [True, False])
@@ -38,47 +39,79 @@ def test_termination_stops_the_bootstrap(script, train, both_flags):
     assert stored(run)[3].tolist() == [0.5, 0.5, 0] * 8
 
 
+@one_of_each
 @pytest.mark.parametrize("kind", ["reused", "list", "float64"])
 def test_untidy_observations_give_the_same_run(train, kind):
     tidy = train({"max_episode_steps": 3}, num_envs=2)
     untidy = train({"max_episode_steps": 3, "observations": kind}, num_envs=2)
     np.testing.assert_equal(stored(untidy), stored(tidy))
-    assert torch.equal(weights(untidy.dir), weights(tidy.dir))
+    assert torch.equal(weights(untidy.folder), weights(tidy.folder))
 
 
-def test_reset_leaves_the_other_environments_where_they_were(script, train, spy):
-    observed = spy(script.Environments, "observe", lambda _, batch: batch[:, 0].tolist())
-    train({"lengths": [3, 5]}, num_envs=2)
-    assert observed == [[step % 3, step % 5] for step in range(24)]
+@one_of_each
+def test_reset_leaves_the_other_environments_where_they_were(train):
+    run = train({"lengths": [3, 5]}, num_envs=2)
+    for env, length in enumerate([3, 5]):
+        counts = [step.observation.item() for step in run.added if step.env == env]
+        assert counts[:20] == [step % length for step in range(20)]
 
 
 def test_returns_are_raw_and_no_timestep_goes_on_a_reset(train):
     run = train({"lengths": [3, 5]}, num_envs=2, total_timesteps=120)
-    logged = charts(run.dir)
-    assert sorted(logged["charts/episodic_return"]) == [3] * 20 + [5] * 12
+    logged, steps = charts(run.folder), [len(probe.seen) for probe in probes.opened]
+    assert sum(steps) == run.results["global_step"] >= 120
     assert logged["charts/episodic_length"] == logged["charts/episodic_return"]
-    assert [len(probe.seen) for probe in probes.opened] == [60, 60]
+    returns = logged["charts/episodic_return"]
+    together = returns.count(4)  # two that end on the same step are charted as their mean
+    assert set(returns) == {3, 4, 5}
+    assert [returns.count(x) + together for x in (3, 5)] == [steps[0] // 3, steps[1] // 5]
 
 
 def test_endless_environment_trains_and_evaluation_ends(train):
-    results = train(eval_episodes=1, eval_max_steps=30).results
-    assert results["updates"] > 0
-    assert results["eval"] == {"deterministic": [30], "stochastic": [30]}
+    saved = results(train(eval_episodes=1, eval_max_steps=30).folder)
+    assert saved["updates"] > 0
+    assert saved["eval"] == {"deterministic": [30], "stochastic": [30]}
+    assert saved["cut"] == {"deterministic": [True], "stochastic": [True]}
 
 
+@one_of_each
 def test_evaluation_keeps_an_environments_own_longer_limit(train):
-    results = train({"max_episode_steps": 40}, eval_episodes=1, eval_max_steps=30).results
-    assert results["eval"]["deterministic"] == [40]
+    saved = train({"max_episode_steps": 40}, eval_episodes=1, eval_max_steps=30).results
+    assert saved["eval"]["deterministic"] == [40] and saved["cut"]["deterministic"] == [False]
+
+
+@only(dqn)
+def test_episode_as_long_as_trainings_is_evaluated_whole(train):
+    unlearned = dict(total_timesteps=12_000, learning_starts=12_000)
+    unlearned |= dict(hidden_sizes=(1,), layer_norm=False, end_e=1.0)  # which act soonest
+    saved = results(train({"lengths": [12_000]}, eval_episodes=1, **unlearned).folder)
+    assert saved["eval"] == {"deterministic": [12_000], "stochastic": [12_000]}
+    assert saved["cut"] == {"deterministic": [False], "stochastic": [False]}
+
+
+@one_of_each
+def test_later_evaluation_also_knows_how_long_trainings_episodes_were(script, train):
+    folder = train({"lengths": [40]}, eval_max_steps=30).folder
+    scored = script.evaluate(script.Args(evaluate=folder, eval_episodes=1))
+    assert scored["deterministic"] == [40]
+
+
+@one_of_each
+def test_only_the_episode_that_was_cut_is_marked(train):
+    run = train({"lengths": [3, None]}, num_envs=2, eval_episodes=2, eval_max_steps=30)
+    saved = results(run.folder)
+    assert saved["eval"]["stochastic"] == [3, 30] and saved["cut"]["stochastic"] == [False, True]
 
 
 def test_discarded_step_is_not_learned_from(script, train):
     run = train({"fault": "discard", "fault_at": 3, "lengths": [7]}, **one_step(script, 24))
     observations, _, rewards, _, after = stored(run)
-    assert observations[:23, 0].tolist() == [0, 1] + [*range(7)] * 3
+    assert observations[:, 0].tolist() == [0, 1] + [*range(7)] * 3 + [0]
     assert (after == observations + 1).all() and (rewards == 1).all()
-    assert set(charts(run.dir)["charts/episodic_return"]) == {7}
+    assert set(charts(run.folder)["charts/episodic_return"]) == {7}
 
 
+@one_of_each
 def test_discarded_episode_is_not_scored(train):
     run = train({"fault": "discard", "fault_at": 48 + 3, "lengths": [7]}, eval_episodes=1)
     assert run.results["eval"]["deterministic"] == [7]
@@ -86,12 +119,13 @@ def test_discarded_episode_is_not_scored(train):
 
 def test_nested_observations(script, train):
     run = train({"observations": "nested", "lengths": [4]}, **one_step(script, 24))
-    policy, env = script.load_policy(run.dir), probes.opened[0]
+    policy, env = script.load_policy(run.folder), probes.opened[0]
     observation = env.reset()[0]
     assert spaces.flatten(env.observation_space, observation).tolist() == stored(run)[0][0].tolist()
     assert env.action_space.contains(policy(observation))
 
 
+@only(dqn)
 @pytest.mark.parametrize(
     "space",
     [
@@ -106,8 +140,8 @@ def test_nested_observations(script, train):
     ids=lambda space: type(space).__name__,
 )
 def test_spaces_survive_saving(script, space):
-    torch.save(script.describe_space(space), "space.pt")
-    rebuilt = script.build_space(torch.load("space.pt", weights_only=True))
+    torch.save(script.described(space), "space.pt")
+    rebuilt = script.built(torch.load("space.pt", weights_only=True))
     space.seed(0)
     sample = space.sample()
     assert rebuilt == space

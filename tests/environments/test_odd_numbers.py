@@ -12,7 +12,7 @@ import ppo_continuous
 import probes
 import rainbow
 import sac
-from harness import PPOS, first_network, is_discrete, only, output, value
+from harness import PPOS, is_discrete, only, output, value
 from odd_tasks import Corridor, Cues, Gamble, Glitches
 
 REPLAY = dict(total_timesteps=500, learning_starts=300, batch_size=32)
@@ -20,11 +20,24 @@ Q_LEARNING = REPLAY | dict(train_frequency=1, learning_rate=1e-2)
 PPO = dict(total_timesteps=1536, num_envs=8, num_steps=128, update_epochs=4, learning_rate=1e-2)
 
 
+def succeeds(policy, env, seed):
+    policy.reset()
+    observation, flags = env.reset(seed=seed)[0], ()
+    while not any(flags):
+        observation, _, *flags, info = env.step(policy(observation))
+    return info["is_success"]
+
+
+def normalizer_of(script, agent):
+    return next(x for x in agent.modules() if isinstance(x, script.Normalizer))
+
+
 def success_rate(script, train, task, **changes):
     own = {sac: REPLAY | dict(policy_lr=3e-3, q_lr=1e-2), dqn: Q_LEARNING, rainbow: Q_LEARNING}
-    budget = own.get(script, PPO) | dict(hidden_sizes=(32,), eval_episodes=20) | changes
-    run = train(make_env=partial(task, is_discrete(script)), **budget)
-    return run.results["success_rate"]["deterministic"]
+    budget = own.get(script, PPO) | dict(hidden_sizes=(32,)) | changes
+    make_env = partial(task, is_discrete(script))
+    policy, env = script.load_policy(train(make_env=make_env, **budget).folder), make_env()
+    return np.mean([succeeds(policy, env, seed) for seed in range(20)])
 
 
 @pytest.mark.parametrize(
@@ -59,8 +72,7 @@ def test_one_reading_and_one_reward_leave_the_scales_as_they_were(script, train)
         task = partial(Glitches, env_id, itertools.count(1), timesteps, timesteps)
         once = dict(num_steps=400) if script in PPOS else dict(learning_starts=396)
         agent = train(make_env=task, total_timesteps=400, **once).agent
-        networks = getattr(agent, "networks", None) or first_network(agent)
-        inputs = next(x for x in networks.modules() if isinstance(x, script.Normalizer))
+        inputs = normalizer_of(script, agent)
         return [*inputs.std.tolist(), agent.value_scale.std.item()], agent.charts
 
     (plain, _), (odd, charts) = scales(()), scales((3,))
@@ -76,7 +88,7 @@ def test_values_stay_as_they_are_when_rewards_grow(script, train):
     if script in (dqn, rainbow):
         frozen |= dict(train_frequency=1, target_network_frequency=1000)
     first = train({"lengths": [3]}, norm_obs=False, **frozen)
-    agent = train(resume=first.dir, env_kwargs={"rewards": [50]}, total_timesteps=240).agent
+    agent = train(resume=first.folder, env_kwargs={"rewards": [50]}, total_timesteps=240).agent
     assert agent.value_scale.unit > 10 * first.agent.value_scale.unit
     assert agent.charts["charts/reward_scale"] == agent.value_scale.unit
     assert value(agent, [1]) == pytest.approx(value(first.agent, [1]), abs=1e-3)
@@ -89,9 +101,8 @@ def test_values_stay_as_they_are_when_rewards_grow(script, train):
 @only(*PPOS)
 def test_policy_stays_as_it_is_when_observations_move(script, train):
     first = train({"lengths": [4]}, learning_rate=1e-12, norm_reward=False)
-    agent = train(resume=first.dir, env_kwargs={"lengths": [8]}, total_timesteps=96).agent
-    inputs = next(x for x in agent.networks.modules() if isinstance(x, script.Normalizer))
-    assert inputs.mean > 3
+    agent = train(resume=first.folder, env_kwargs={"lengths": [8]}, total_timesteps=96).agent
+    assert normalizer_of(script, agent).mean > 3
     for count in (0, 3, 7):
         assert output(agent, [count]) == pytest.approx(output(first.agent, [count]), abs=1e-3)
     if script is ppo_continuous:

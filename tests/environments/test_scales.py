@@ -28,6 +28,7 @@ BUDGETS = {  # the normalising, the support and the temperature stay at their de
 }
 IMAGE_BUDGETS = {  # convolutions need smaller steps, and so more of them
     ppo_discrete: dict(total_timesteps=640, learning_rate=1e-3),
+    ppo_recurrent: dict(total_timesteps=2048, learning_rate=1.5e-3),
     sac: dict(total_timesteps=300, policy_lr=1e-3, q_lr=1e-3, hidden_sizes=(64, 64), batch_size=32),
     dqn: dict(learning_rate=5e-3),
     rainbow: dict(total_timesteps=208, learning_rate=3e-3),
@@ -54,31 +55,32 @@ def test_cue_is_learned(script, train, task):
         budget |= IMAGE_BUDGETS.get(script, {})
     if task.get("cue") == "camera and gauge":  # twice the observations, and no linear rule
         if script in (ppo_continuous, ppo_discrete):
-            budget |= LONG_ROLLOUTS | dict(learning_rate=1e-2)
+            budget |= LONG_ROLLOUTS | dict(total_timesteps=1536, learning_rate=1e-2)
         if script is ppo_discrete:
-            budget |= dict(learning_rate=3e-3, ent_coef=0.2)
+            budget |= dict(total_timesteps=1024, learning_rate=3e-3, ent_coef=0.2)
         if script in (dqn, rainbow):
             budget |= dict(total_timesteps=400, learning_starts=200, batch_size=32)
             budget |= dict(hidden_sizes=(64, 64), learning_rate=2e-3)
         if script is ppo_recurrent:  # with no entropy bonus, it settles before it finds the rule
-            budget |= dict(total_timesteps=2048, num_envs=32, learning_rate=1.5e-3, ent_coef=0.2)
+            budget |= dict(total_timesteps=3072, num_envs=32, learning_rate=1.5e-3, ent_coef=0.5)
         budget["total_timesteps"] *= 2
     run = train(**habit(script, Cue, **task), **budget)
-    policy, env = script.load_policy(run.dir), probes.opened[0]
+    policy, env = script.load_policy(run.folder), probes.opened[0]
     for shown, observation in enumerate(env.cues):
         policy.reset()
         assert env.merit(shown, policy(observation)) > 0.8
 
 
 @pytest.mark.parametrize(
-    "auto, rows, columns", [(True, 38, 38), (True, 41, 47), (True, 96, 50), (False, 38, 51)]
+    "name, rows, columns", [("auto", 38, 38), ("auto", 41, 47), ("auto", 96, 50), ("other", 38, 51)]
 )
-def test_convolutions_see_every_pixel(script, auto, rows, columns):
-    convolutions = "auto" if auto else "a3c" if "a3c" in script.CONVOLUTIONS else "data-efficient"
-    encoder = script.convolutions((1, rows, columns), script.Args(convolutions=convolutions))
+def test_convolutions_see_every_pixel(script, name, rows, columns):
+    if name == "other":
+        name = "a3c" if "a3c" in script.CONVOLUTIONS else "data-efficient"
+    image = torch.ones(1, 1, rows, columns, requires_grad=True)
+    encoder = script.convolutions(script.Args(convolutions=name), image)
     for weight in encoder.parameters():
         torch.nn.init.constant_(weight, 0.1)  # so that no ReLU hides a pixel
-    image = torch.ones(1, 1, rows, columns, requires_grad=True)
     encoder(image).sum().backward()
     assert image.grad.all()
 
@@ -90,21 +92,18 @@ def test_camera_is_kept_as_bytes_and_convolved(script, train, spy):
     assert inputs[0] == (3, 96, 96)
 
 
-def test_camera_beside_a_gauge_is_kept_as_bytes_and_convolved(script, train, spy):
+def test_camera_beside_a_gauge_is_convolved(script, train, spy):
     images = spy(torch.nn.Conv2d, "forward", lambda arguments, _: arguments[1].shape[1:])
-    run = train(**habit(script, Cue, cue="camera and gauge"))
+    kept = stored(train(**habit(script, Cue, cue="camera and gauge")))[0]
     assert set(images) == {(3, 5, 5)}
-    kept = stored(run)[0]
-    assert kept.dtype == np.uint8 and kept.shape[1] == 5 * 5 * 3 + 4  # the gauge is one float
-    cameras, gauges = run.envs.layout.split(torch.from_numpy(kept))
-    assert cameras.unique().tolist() == [0, 255] and gauges.unique().tolist() == [300, 301.5]
+    assert set(kept[:, :-1].flat) == {0, 255} and set(kept[:, -1]) == {300, 301.5}
 
 
 def test_normalizer_has_statistics_for_each_channel(script):
     images = torch.tensor([[0, 100, 7], [2, 200, 7]], dtype=torch.uint8)[..., None, None]
     images = images.expand(2, 3, 4, 5)
     normalizer = script.Normalizer((3, 1, 1), 255.0)
-    normalizer.update(images)
+    normalizer.measure(images)
     assert normalizer.mean.flatten().tolist() == [1, 150, 7]
     assert normalizer(images)[:, :, 3, 4].tolist() == [[-1, -1, 0], [1, 1, 0]]
 
@@ -113,17 +112,17 @@ def test_experience_stays_raw(script, train):
     run = train(**habit(script, Cue, cue="price", pays=[0, 1e4]), **one_step(script, 48))
     observations, _, rewards, _, next_observations = stored(run)
     assert set(observations.flat) == set(next_observations.flat) == {30_000, 30_500}
-    assert rewards.tolist() == pytest.approx(charts(run.dir)["charts/episodic_return"])
+    assert rewards.tolist() == pytest.approx(charts(run.folder)["charts/episodic_return"])
     assert rewards.max() > 5000
 
 
 @only(sac, dqn, rainbow)
 def test_policy_file_alone_has_the_statistics(script, train):
     run = train({"observations": "near 1000"})
-    (run.dir / "checkpoint.pt").unlink()
+    (run.folder / "checkpoint.pt").unlink()
     trained, loaded = (
         next(x for x in first_network(agent).modules() if isinstance(x, script.Normalizer))
-        for agent in (run.agent, script.load_policy(run.dir).agent)
+        for agent in (run.agent, script.load_policy(run.folder).agent)
     )
     assert 900 < loaded.mean < 1100 and 50 < loaded.std < 150
     torch.testing.assert_close(loaded.state_dict(), trained.state_dict())

@@ -1,44 +1,28 @@
-"""A vector environment, in any autoreset mode, gives the transitions that single ones give."""
+"""A vector environment gives the transitions that single ones give, or is refused."""
 
 import gymnasium as gym
 import numpy as np
 import pytest
+import torch
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from gymnasium.wrappers import TimeLimit
 
 import dqn
 import ppo_discrete
-from harness import actions_for, charts, only
-from scored import Goal
+from harness import actions_for, one_of_each, only, stored, weights
+from probes import Probe
 
 
-def outcomes(run, env):
-    """One environment's first 14 transitions, less the actions, on which nothing depends."""
-    steps = [step for step in run.added if step.env == env][:14]
-    names = ("first", "observation", "reward", "next_observation", "terminated", "ended")
-    return [[getattr(x, name) for name in names] + [x.info["is_success"]] for x in steps]
-
-
-@pytest.mark.parametrize("mode", AutoresetMode, ids=lambda mode: mode.value)
-def test_every_autoreset_mode_gives_the_same_transitions(script, train, mode):
+def test_next_step_environment_gives_the_same_run_as_single_ones(script, train):
     def makers():  # one terminates after 3 steps, and one is cut after 5
         actions = actions_for(script)
-        return [
-            lambda: Goal(actions, lengths=[3]),
-            lambda: TimeLimit(Goal(actions, lengths=[9]), 5),
-        ]
+        return [lambda: Probe(actions, lengths=[3]), lambda: TimeLimit(Probe(actions), 5)]
 
     singles = iter(makers())
     single = train(make_env=lambda: next(singles)(), num_envs=2)
-    run = train(
-        make_env=lambda: SyncVectorEnv(makers(), autoreset_mode=mode), num_envs=2, eval_episodes=2
-    )
-    for env in (0, 1):
-        np.testing.assert_equal(outcomes(run, env), outcomes(single, env))
-    assert 48 <= len(run.added) == run.results["global_step"] <= 50  # a rollout may take one over
-    assert run.results["updates"] == single.results["updates"]
-    returns = [step.next_observation[0] for step in run.added if step.ended]
-    assert charts(run.dir)["charts/episodic_return"] == returns and set(returns) == {3, 5}
+    run = train(make_env=lambda: SyncVectorEnv(makers()), num_envs=2, eval_episodes=2)
+    np.testing.assert_equal(stored(run), stored(single))
+    assert torch.equal(weights(run.folder), weights(single.folder))
     assert run.results["eval"] == {"deterministic": [3, 5], "stochastic": [3, 5]}
 
 
@@ -55,28 +39,35 @@ def test_native_cartpole_gives_what_a_single_one_would(script, train, spy):
         single.state = step.observation
         after, reward, terminated, *_ = single.step(step.action.item())
         assert step.next_observation == pytest.approx(after, abs=1e-5)
-        assert step.first == (ages[step.env] == 0)
-        assert not step.first or np.abs(step.observation).max() <= 0.05
+        assert ages[step.env] or np.abs(step.observation).max() <= 0.05
         ages[step.env] += 1
         ended = terminated or ages[step.env] == limit
-        assert (step.reward, step.terminated, step.ended) == (reward, terminated, ended)
+        assert (step.reward, step.terminated, step.done) == (reward, terminated, ended)
         ages[step.env] *= not ended
-    assert {step.terminated for step in run.added if step.ended} == {False, True}
+    assert {step.terminated for step in run.added if step.done} == {False, True}
     assert [8 <= x <= limit for x in run.results["eval"]["deterministic"]] == [True] * 3
 
 
-@only(ppo_discrete, dqn)
-def test_native_envs_without_an_entry_point_is_refused(refusal):
-    assert "entry point" in refusal(env_id="Acrobot-v1", native_envs=True)
+@only(dqn)
+def test_native_envs_without_an_entry_point_is_refused(train):
+    with pytest.raises(gym.error.Error, match="vector entry point"):
+        train(env_id="Acrobot-v1", native_envs=True)
 
 
-@only(ppo_discrete, dqn)
-def test_same_step_environment_that_declares_no_mode_keeps_its_last_observation(train):
-    def make():
-        envs = SyncVectorEnv([lambda: Goal("discrete", lengths=[3])], autoreset_mode="SameStep")
-        envs.metadata = {}
-        return envs
-
-    steps = train(make_env=make).added
-    assert [step.next_observation.item() for step in steps] == [1, 2, 3] * 16
-    assert [step.observation.item() for step in steps] == [0, 1, 2] * 16
+@one_of_each
+@pytest.mark.parametrize(
+    "mode, declared",
+    [
+        (AutoresetMode.SAME_STEP, {"autoreset_mode": AutoresetMode.SAME_STEP}),
+        (AutoresetMode.SAME_STEP, {"autoreset_mode": "SameStep"}),
+        (AutoresetMode.SAME_STEP, {}),
+        (AutoresetMode.DISABLED, {"autoreset_mode": AutoresetMode.DISABLED}),
+    ],
+    ids=["same step", "as a word", "undeclared", "disabled"],
+)
+def test_other_autoreset_mode_is_refused_with_the_wrappers_name(script, train, mode, declared):
+    envs = SyncVectorEnv([lambda: Probe(actions_for(script), lengths=[3])], autoreset_mode=mode)
+    envs.metadata = declared
+    with pytest.raises(script.RunError, match="onefile_rl.wrappers.NextStep"):
+        train(make_env=lambda: envs)
+    assert len(envs.envs[0].seen) == (0 if declared else 3)

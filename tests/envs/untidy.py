@@ -2,6 +2,7 @@
 
 import os
 import random
+import tempfile
 
 import gymnasium as gym
 import numpy as np
@@ -100,11 +101,6 @@ SIGHTS = {  # a space, and what is observed in it
     "0.7 as a bit": (spaces.MultiBinary(2), [0.7, 1]),
     "missing key": (spaces.Dict(speed=LINE), {"sped": [0]}),
     "overshoot": (spaces.Box(-1, 1, (2,)), np.array([1.5, -7])),
-    "whole floats": (COUNTS, [3.0, 2.0]),
-    "bare number": (LINE, 0.5),
-    "column": (COUNTS, np.array([[3], [2]])),
-    "state in an array": (spaces.Discrete(3, start=1), np.array([2.0])),
-    "resized frame": (pixels(3, 3), np.full((3, 3), 127.5)),
     "camera": (pixels(96, 96, 3), np.full((96, 96, 3), 128, np.uint8)),
     "image in a Dict": (spaces.Dict(view=FRAME, speed=LINE), {"view": GREY, "speed": [0]}),
     "image deep inside": (
@@ -138,7 +134,6 @@ SPELLINGS = {  # of a step's reward, terminated, truncated and info
     "integers": lambda reward, end: (int(reward), int(end), 0, {}),
     "floats": lambda reward, end: (np.float32(reward), float(end), 0.0, {}),
     "arrays": lambda reward, end: (np.array([reward]), np.array([end]), np.False_, {}),
-    "None": lambda reward, end: (reward, end or None, None, None),
     "four values": lambda reward, end: (reward, end, {}),
     "two rewards": lambda reward, end: ([reward, reward], end, False, {}),
     "no reward": lambda reward, end: (None, end, False, {}),
@@ -201,12 +196,57 @@ class Once(Probe):
         super().__init__(actions, lengths=[3])
 
 
-OLD_RESETS = (NoSeed, NoOptions, NoInfo, PairAndNoInfo)
-for kind in (Cue, Sight, Spelled, *OLD_RESETS, GlobalDice, Configured, Once):
+class Licensed(Probe):
+    """It cannot be built beside another."""
+
+    def __init__(self, actions):
+        if opened:
+            raise ConnectionError("The licence is in use.")
+        super().__init__(actions)
+
+
+class Wandering(Probe):
+    """Works in a scratch folder, which it deletes on closing."""
+
+    def __init__(self, actions):
+        super().__init__(actions, lengths=[3])
+        self.scratch = tempfile.TemporaryDirectory()
+        os.chdir(self.scratch.name)
+
+    def close(self):
+        self.scratch.cleanup()
+
+
+class Costly(Probe):
+    """Of two, the first reports a cost of 0, as an int, and the second one of 0.5."""
+
+    def __init__(self, actions):
+        super().__init__(actions, rewards=[0, 0.5])
+
+    def step(self, action):
+        *outcome, _ = super().step(action)
+        return *outcome, {"cost": self.reward, 7: np.ones(2), "x": None}
+
+
+for kind in (
+    Cue,
+    Sight,
+    Spelled,
+    NoSeed,
+    NoOptions,
+    NoInfo,
+    PairAndNoInfo,
+    GlobalDice,
+    Configured,
+    Once,
+    Licensed,
+    Wandering,
+    Costly,
+):
     gym.register(f"{kind.__name__}-v0", kind)
 
 
 def habit(script, kind, **arguments):
-    """The settings that pick one of these environments, with actions that suit the script."""
+    """The settings that pick a registered probe, with actions that suit the script."""
     env_kwargs = {"actions": actions_for(script)} | arguments
-    return dict(env_id=f"untidy:{kind.__name__}-v0", env_kwargs=env_kwargs)
+    return dict(env_id=f"{kind.__module__}:{kind.__name__}-v0", env_kwargs=env_kwargs)

@@ -137,12 +137,13 @@ def test_silent_simulator_is_named_and_the_run_saved(script, main, num_envs):
 
 
 @one_of_each
-def test_run_that_no_simulator_joined_is_saved_and_resumes(script, train):
+def test_run_that_no_simulator_joined_can_be_started_again(script, train):
     port, given = external(script, {"timeout": 0.1})
     with pytest.raises(gym.error.Error, match='raise "timeout"'):
         train(**given)
     with simulating(port, three_steps):
-        assert rows(train(resume="a", env_kwargs={"timeout": 20}).added) == THREE_STEPS * 12
+        run = train(**given | {"env_kwargs": given["env_kwargs"] | {"timeout": 20}})
+    assert rows(run.added) == THREE_STEPS * 12
 
 
 def test_lone_copies_and_ctrl_c_while_waiting(monkeypatch):
