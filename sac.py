@@ -53,7 +53,7 @@ from shlex import quote
 from signal import SIG_IGN, getsignal, raise_signal
 from statistics import fmean
 from time import monotonic, time_ns
-from traceback import walk_stack
+from traceback import format_stack
 from typing import Any, Literal, NamedTuple
 
 import gymnasium as gym
@@ -567,8 +567,8 @@ def convolutions(args: Args, images: Tensor) -> nn.Sequential:
     for filters, kernel, stride in CONVOLUTIONS[name]:
         _, channels, *sides = layers(images).shape
         # Enough padding that the last stride reaches the last pixel.
-        padding: Any = [ceil((kernel - n) % stride / 2) * args.pad_images for n in sides]
-        layers.extend([nn.Conv2d(channels, filters, kernel, stride, padding), nn.ReLU()])
+        padding = [ceil((kernel - n) % stride / 2) * args.pad_images for n in sides]
+        layers.extend([nn.Conv2d(channels, filters, kernel, stride, padding), nn.ReLU()])  # type: ignore
     return layers.append(nn.Flatten())
 
 
@@ -715,8 +715,10 @@ def checked(args: Args, make: Any) -> Args:
         for pattern, (low, high) in RANGES.items():
             if re.search(pattern, name) and type(value) in (int, float):
                 require(low <= value <= high, f"{name} must be from {low} to {high}.")
-    folders = {args.run_dir, args.resume, args.evaluate} - {None}
-    require(len(folders) < 2, "Give one of --run-dir, --resume and --evaluate. To branch, copy.")
+    require(
+        len({args.run_dir, args.resume, args.evaluate} - {None}) < 2,
+        "Give one of --run-dir, --resume and --evaluate. To branch, copy.",
+    )
     env_id = args.env_id
     if make:  # then the id is only a name
         env_id = "make_env:" + env_id.removeprefix("make_env:")
@@ -794,7 +796,7 @@ class Task:  # between an environment's spaces and the agent's flat arrays
         return missing
 
 
-def gym_make(args: Args, **defaults: Any) -> Any:
+def gym_make(args: Args, **kwargs: Any) -> Any:
     # Build --env-id: one environment, or the task's own vector environment.
     module, _, name = args.env_id.rpartition(":")
     require(
@@ -804,7 +806,7 @@ def gym_make(args: Args, **defaults: Any) -> Any:
     if module:
         sys.path.insert(0, "")  # the working folder
         import_module(module)
-    kwargs = defaults | args.env_kwargs
+    kwargs |= args.env_kwargs
     # Simulators on one port cannot run as separate copies, and register so.
     if args.native_envs or "vectorization_mode" in str(gym.registry.get(name)):
         return gym.make_vec(name, args.num_envs, "vector_entry_point", **kwargs)
@@ -907,8 +909,8 @@ def fixed_randomness(device: str) -> Iterator:
 
 def play(agent: Any, envs: Environments, deterministic: bool) -> list:
     # Each episode's return, and if it was cut. A row gives one in a round, short or long.
-    registered = getattr(envs.first.spec, "max_episode_steps", None)
-    limit = registered or max(envs.args.eval_max_steps, 2 * agent.results["longest_episode"])
+    longest = max(envs.args.eval_max_steps, 2 * agent.results["longest_episode"])
+    limit = getattr(envs.first.spec, "max_episode_steps", None) or longest
     episodes: dict = {}
     seed = EVALUATION_SEED
     while wanted := (envs.args.eval_episodes or 10) - len(episodes):
@@ -959,7 +961,7 @@ def write(path: Path, content: dict) -> None:
             torch.save(content, file)
             file.flush()
             fsync(file)
-        torch.load(draft, weights_only=True, mmap=True)  # find out now if it would not open
+        torch.load(draft, mmap=True)  # find out now if it would not open
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
@@ -1012,7 +1014,7 @@ def snapshot(agent: Agent, envs: Environments) -> dict:
     for name, held in vars(agent).items():
         if name not in (*vars(nn.Module()), "args", "charts"):
             attributes[name] = state_of(name, held)
-    observations = torch.tensor(envs.observations[:4])
+    observations = torch.linspace(-1, 2, 7).outer(Tensor(envs.observations[0]))  # varied inputs
     return dict(
         format=FORMAT,
         algorithm=ALGORITHM,
@@ -1044,9 +1046,9 @@ def saved_agent(task: Task, saved: dict) -> Any:
     return agent
 
 
-def outline(observation_space: Any, action_space: Any) -> str:
+def outline(observations: Any, actions: Any) -> str:
     # Without the observations' bounds, which may change. Unlike ==, it has a Dict's order.
-    return re.sub(r"Box\([^(]*", "Box(", f"{observation_space} and ") + str(action_space)
+    return re.sub(r"(Box\()[^(]*|(Text\()\d+", r"\1\2", f"{observations} and ") + str(actions)
 
 
 def described(space: Any) -> tuple:
@@ -1057,7 +1059,7 @@ def described(space: Any) -> tuple:
     if kind in ("Tuple", "OneOf"):
         return kind, list(map(described, space.spaces))
     if kind == "Text":
-        return kind, dict(max_length=space.max_length, charset="".join(space.character_list))
+        return kind, dict(max_length=space.max_length, charset=space.character_list)
     names = vars(space).keys() & "low high n nvec start".split()
     values = {name: np.array(vars(space)[name]).tolist() for name in names}
     return kind, values if kind == "MultiBinary" else dict(values, dtype=space.dtype.name)
@@ -1143,7 +1145,7 @@ class Run:  # it charts, saves and evaluates whenever those fall due
         versions = dict(torch=torch.__version__, gymnasium=gym.__version__, numpy=np.__version__)
         about = dict(policy["args"], algorithm=ALGORITHM, versions=versions)
         for name, content in (("args.json", about), ("results.json", self.agent.results)):
-            (folder / name).write_text(json.dumps(content, indent=2))
+            (folder / name).write_text(json.dumps(content, indent=2, skipkeys=True))
 
     def save(self) -> None:
         started = monotonic()
@@ -1157,7 +1159,7 @@ class Run:  # it charts, saves and evaluates whenever those fall due
 
 def note_signal(number: int, frame: Any) -> None:
     # A stop waits for the next step, but a second signal does not wait for a blocked environment.
-    if SIGNALS and any("Environments." in x.f_code.co_qualname for x, _ in walk_stack(frame)):
+    if SIGNALS and "self.vector." in str(format_stack(frame)):
         raise KeyboardInterrupt
     SIGNALS[:] = [number]
 
@@ -1232,7 +1234,7 @@ def started(args: Args, kind: Any, on_evaluation: Any, make: Any) -> Iterator:
                 run.evaluate()
         finally:
             try:
-                if agent.timesteps > now:
+                if agent.timesteps > now or now >= args.total_timesteps:  # not if it never began
                     run.save()
             except Exception:
                 SIGNALS.clear()  # or the stop would hide it
