@@ -23,8 +23,8 @@ from harness import (
 )
 from untidy import (
     Configured,
-    Costly,
     Licensed,
+    MixedInfos,
     NoInfo,
     NoOptions,
     NoSeed,
@@ -210,7 +210,7 @@ def test_run_is_saved_where_it_was_launched(script, train, tmp_path, run_dir):
 
 @one_of_each
 def test_infos_of_any_type_reach_the_loop(script, train):
-    infos = train(**habit(script, Costly), num_envs=2).envs.infos
+    infos = train(**habit(script, MixedInfos), num_envs=2).envs.infos
     assert infos["cost"].tolist() == [0, 0.5] and infos["x"].tolist() == [None, None]
     assert infos[7].tolist() == [[1, 1]] * 2
 

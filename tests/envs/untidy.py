@@ -217,7 +217,7 @@ class Wandering(Probe):
         self.scratch.cleanup()
 
 
-class Costly(Probe):
+class MixedInfos(Probe):
     """Of two, the first reports a cost of 0, as an int, and the second one of 0.5."""
 
     def __init__(self, actions):
@@ -241,7 +241,7 @@ for kind in (
     Once,
     Licensed,
     Wandering,
-    Costly,
+    MixedInfos,
 ):
     gym.register(f"{kind.__name__}-v0", kind)
 

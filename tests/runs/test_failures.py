@@ -44,7 +44,7 @@ def test_refused_before_training(refusal, words, cause):
     [
         ("--env-id no_such_module:Name-v0", ModuleNotFoundError, "no_such_module"),
         ('--env-kwargs {"gravty":1}', TypeError, "'gravty'"),
-        ("--env-kwargs [1]", TypeError, "'dict' and 'list'"),
+        ("--env-kwargs [1]", TypeError, "dictionary"),
         ("--device cuda:99", (AssertionError, RuntimeError), "CUDA|NVIDIA"),
     ],
 )
