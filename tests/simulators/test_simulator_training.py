@@ -291,7 +291,7 @@ def test_evaluation_replaces_the_episode_of_a_simulator_that_vanishes(train, spy
     deadline = time.monotonic() + 20
 
     def vanish(client):
-        if len(resets) == 2 and not vanished.is_set():
+        if len(resets) > 1 and not vanished.is_set():
             client.start()
             client.ask([0])
             client.pay(99)
@@ -299,7 +299,7 @@ def test_evaluation_replaces_the_episode_of_a_simulator_that_vanishes(train, spy
         raise ConnectionError
 
     def go_on(client):
-        if (len(resets) == 2 and not vanished.is_set()) or time.monotonic() > deadline:
+        if (len(resets) > 1 and not vanished.is_set()) or time.monotonic() > deadline:
             raise ConnectionError
         three_steps(client)
 
