@@ -19,16 +19,17 @@ Its Methods number no equation, so these are the steps of Algorithm 1:
     ε-greedy behaviour                       epsilon_at, Agent.act
     replay memory D, and the stacks φ        Replay
     target y                                 td_target
-    gradient step, with a clipped error      Agent.learn, as a Huber loss
+    gradient step, with a clipped error      Agent.learn, with --huber-delta 1
     every C steps, reset Q̂ = Q               polyak_update
 
 Unlike the paper:
 
 - A time limit is no ending: the transition keeps its discount and its true next observation
   (Replay.add).
-- Adam with a clipped gradient replaces RMSProp, and ε falls over a share of the budget.
+- Adam replaces RMSProp, and ε falls over a share of the budget.
 - Outside the game presets, observations and values are scaled, so that a task may be in any units
-  (the second part). The error is clipped loosely, as a tight clip ignores a rare goal or crash.
+  (the second part). The error is not clipped, as any clip undervalues a rare goal or crash. A
+  random action is held for a while (εz-greedy, Dabney et al. 2021), to reach a distant goal.
 - Except on Atari, the rate falls to zero, so that the last policy is a settled one, and there is
   a LayerNorm (as in PQN, Gallici et al. 2024), without which values can diverge. MinAtar's preset
   has weight decay.
@@ -76,7 +77,7 @@ from gymnasium.spaces import (
     flatdim,
     flatten,
 )
-from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
+from gymnasium.vector import SyncVectorEnv, VectorEnv
 from gymnasium.vector.utils import concatenate, create_empty_array
 from numpy import ndarray
 from torch import Tensor, nn
@@ -111,14 +112,16 @@ class Args(metaclass=Layered):
     anneal_lr: bool = True  # lower the learning rate linearly to 0 over the budget
     adam_eps: float = 1e-8  # Adam's ε
     weight_decay: float = 0.0  # a step shrinks every weight by this times the learning rate
-    max_grad_norm: float = 10.0  # longer gradients are scaled down to this norm
-    huber_delta: float = 300.0  # the loss is squared up to this error; returns have a spread of 30
+    max_grad_norm: float | None = None  # longer gradients are scaled down to this norm
+    huber_delta: float | None = None  # the loss turns linear past this error; None keeps it squared
     start_e: float = 1.0  # chance of a random action at the start (ε)
     end_e: float = 0.05  # and after annealing
     exploration_fraction: float = 0.5  # share of the budget over which ε falls
+    max_hold: int = 10_000  # most timesteps that a random action is held for; 1 is plain ε-greedy
     apex_epsilons: bool = False  # instead, a fixed ε for each environment, from 0.4 down to 0.4⁸
     double: bool = False  # double Q-learning: the online network picks the next action
     norm_obs: bool = True  # standardise each observed number by its recent mean and spread
+    clip_obs: float | None = None  # clip it at this many spreads; None only shrinks far readings
     norm_reward: bool = True  # learn values in units that fit the returns; logged ones stay raw
     bootstrap_timelimit: bool = True  # a time limit is no ending, unless the time left is observed
     preset: Literal["auto", "vector", "minatar", "atari"] = "auto"  # auto goes by --env-id
@@ -128,7 +131,6 @@ class Args(metaclass=Layered):
     num_envs: int = 1  # environments stepped together
     env_kwargs: dict = field(default_factory=dict)  # a JSON object passed to gym.make
     seed: int = 1  # the same seed on the CPU gives the same weights
-    async_envs: bool = False  # step each environment in its own process
     native_envs: bool = False  # build them all through the id's vector_entry_point
     frame_stack: int = 1  # the policy sees this many of the latest observations
     convolutions: Literal["auto", "small", "nature", "data-efficient", "none"] = "auto"
@@ -152,7 +154,7 @@ class Args(metaclass=Layered):
 
 
 ALGORITHM = "dqn"
-GAMES = dict(norm_obs=False, norm_reward=False, huber_delta=1.0)
+GAMES = dict(norm_obs=False, norm_reward=False, max_grad_norm=10.0, huber_delta=1.0, max_hold=1)
 PRESETS: dict = {  # defaults, which any flag overrides
     "vector": {},
     "minatar": dict(  # Young and Tian 2019, but with fewer and larger updates
@@ -267,22 +269,26 @@ class Agent(nn.Module):
         return self.online(observations)
 
     @torch.inference_mode()
-    def act(self, observations: ndarray, masks: Any = None, deterministic: bool = False) -> Tensor:
-        """With chance ε a random action, and otherwise the best."""
+    def act(
+        self, observations: ndarray, masks: Any = None, deterministic: bool = False, holds: Any = ()
+    ) -> Tensor:
+        """The best action or, with chance ε, a random one: the best by random values.
+
+        Those are held for a while (εz-greedy), as a list for each environment in `holds`.
+        """
         args = self.args
-        count = len(observations)
-        explorers = []
-        if not deterministic:
-            draws = enumerate(torch.rand(count).tolist())
-            explorers = [
-                row for row, draw in draws if draw < epsilon_at(args, self.timesteps, row, count)
-            ]
-        if len(explorers) == count:  # no need to ask the network
-            qs = torch.empty(count, self.action_count)
+        holds = holds or [[] for _ in observations]
+        for env, hold in enumerate(holds):
+            epsilon = 0 if deterministic else epsilon_at(args, self.timesteps, env, len(holds))
+            if not hold and torch.rand(()) < epsilon:
+                hold += [torch.rand(self.action_count)] * min(np.random.zipf(2), args.max_hold)
+        if all(holds):  # no need to ask the network
+            qs = torch.empty(len(holds), self.action_count)
         else:
             qs = self.online(torch.as_tensor(observations, device=args.device)).cpu()
-        for row in explorers:  # the best by random values is any allowed action
-            qs[row].uniform_()
+        for env, hold in enumerate(holds):
+            if hold:
+                qs[env] = hold.pop()
         return greedy_actions(qs, masks)
 
     def update(self, replay: "Replay", progress: float) -> None:
@@ -316,10 +322,13 @@ class Agent(nn.Module):
         self.online.train()
         qs = at_actions(self.online(observations), actions)
         self.online.eval()
-        loss = huber_loss(qs, targets, delta=args.huber_delta)
+        loss = huber_loss(
+            qs, targets, delta=args.huber_delta or inf
+        )  # at ∞, half the squared error
         self.optimizer.zero_grad()
         loss.backward()
-        clip_grad_norm_(self.optimizer.param_groups[0]["params"], args.max_grad_norm)
+        if args.max_grad_norm:
+            clip_grad_norm_(self.optimizer.param_groups[0]["params"], args.max_grad_norm)
         self.optimizer.step()
         q_values = self.value_scale.unscaled(qs.detach().mean())
         return {"losses/td_loss": loss.detach(), "losses/q_values": q_values}
@@ -453,10 +462,13 @@ def make_env(args: Args) -> Any:
 def train(args: Args, on_evaluation: Any = None, make_env: Any = None) -> dict:
     """Algorithm 1. `make_env()` replaces --env-id. It gives what results.json holds."""
     with started(args, Replay, on_evaluation, make_env) as (envs, agent, replay, run):
+        holds: list = [[] for _ in range(envs.count)]
         while agent.timesteps < args.total_timesteps:
             progress = agent.timesteps / args.total_timesteps
-            actions = agent.act(envs.observations, allowed_actions(envs, envs.playing))
+            actions = agent.act(envs.observations, allowed_actions(envs, envs.playing), holds=holds)
             step = game_step(envs, actions)  # `envs.step`, with any clipped rewards and lost lives
+            for env in step.dones.nonzero()[0]:  # no random action outlasts its episode
+                holds[env].clear()
             replay.add(step, allowed_actions(envs, step.valid & ~step.terminated))
             for _ in step.valid.nonzero()[0]:  # one by one, so that --num-envs changes no schedule
                 agent.timesteps += 1
@@ -476,8 +488,8 @@ def train(args: Args, on_evaluation: Any = None, make_env: Any = None) -> dict:
 
 # The networks or the replay are built on them.
 FIXED_ON_RESUME = """preset init_from hidden_sizes layer_norm convolutions pad_images frame_stack
-    norm_obs norm_reward buffer_size num_envs gamma bootstrap_timelimit action_masks clip_rewards
-    terminal_on_life_loss""".split()
+    norm_obs clip_obs norm_reward buffer_size num_envs gamma bootstrap_timelimit action_masks
+    clip_rewards terminal_on_life_loss""".split()
 
 
 def preset_for(settings: dict) -> dict:
@@ -489,7 +501,8 @@ def preset_for(settings: dict) -> dict:
 
 # ---- Scales --------------------------------------------------------------------------------------
 
-CLIP = 10.0  # in spreads: the furthest that one observation or reward can stand out
+KNEE = 5.0  # in spreads: beyond it, a reading grows only as its logarithm does
+FAR = 10.0  # in spreads: the furthest that one reward can stand out from those that recur
 OUTPUT_STD = 30.0  # the spread of the returns, in the units that a network gives
 
 
@@ -555,9 +568,8 @@ class ValueScale(Scale):
         td_errors = rewards - (1 - discounts) * mean
         # The variance of a return, if its steps were independent: Σ δ² / Σ (1 - d²).
         self.blend(mean, td_errors @ td_errors / (weights @ (1 + discounts)))
-        td_errors = rewards - (1 - discounts) * self.mean.item()
-        self.limits[0] = td_errors.min() - CLIP * self.std
-        self.limits[1] = td_errors.max() + CLIP * self.std
+        self.limits[0] = td_errors.min() - FAR * self.std
+        self.limits[1] = td_errors.max() + FAR * self.std
         if self.count > 1:  # before that, nothing was learned
             for layer in self.output_layers:
                 for weight in layer.parameters():
@@ -567,20 +579,32 @@ class ValueScale(Scale):
 
 # Standardises each number on its own, or each channel of an image of bytes.
 class Normalizer(Scale):
+    clip: Any  # --clip-obs
+
     def forward(self, x: Tensor) -> Tensor:
         if self.std.ndim == 0:  # --no-norm-obs
             return x / self.std
-        return ((x - self.mean) / self.std).clamp(-CLIP, CLIP)
+        z = (x - self.mean) / self.std
+        if self.clip:
+            return z.clamp(-self.clip, self.clip)
+        near = z.clamp(-KNEE, KNEE)
+        return near + (z - near).abs().log1p() * z.sign()  # far readings stay small, and differ
 
     def measure(self, batch: Tensor) -> Tensor:
-        # Follow a batch's statistics, and give which of its numbers are then clipped.
+        # Follow a batch's statistics, and give which of its numbers are then far from the mean.
         readings = batch.numpy(force=True)
         if readings.shape[1:] == self.mean.shape:
             readings = np.apply_along_axis(without_outliers, 0, readings)
         else:  # each pixel is a reading of its channel, and no byte can be far from the rest
             readings = np.moveaxis(readings, 1, 3).reshape(-1, *self.mean.shape)
-        self.blend(readings.mean(0), readings.var(0))
-        return self(batch).abs().flatten() == CLIP
+        mean = readings.mean(0)
+        # What does not vary keeps its spread, or the least change would later seem huge.
+        kept = self.std.numpy(force=True) ** 2
+        if self.count == 0:
+            kept += mean**2  # it starts at about its own size, or 1
+        constant = np.isclose(readings, mean, rtol=1e-6).all(0)  # but for rounding
+        self.blend(mean, np.where(constant, kept, readings.var(0)))
+        return (abs(batch - self.mean) > FAR * self.std).flatten()
 
 
 # ---- Images --------------------------------------------------------------------------------------
@@ -636,11 +660,11 @@ class Encoder(nn.Module):
         for space, x in zip(task.parts, self.split(blank)):
             shape = x.shape[1:]
             brightest = 1.0
-            if x.ndim == 4 and 1 < (high := space.high.max()) < 1e30:
-                brightest = float(high)
             if x.ndim == 4 and is_bytes(space):  # floats may be a table, of prices and volumes
                 shape = (shape[0], 1, 1)
+                brightest = float(space.high.max())
             self.normalizers.append(Normalizer(shape if args.norm_obs else (), brightest))
+            self.normalizers[-1].clip = args.clip_obs
             self.towers.append(convolutions(args, x) if x.ndim == 4 else nn.Identity())
         self.size = self(blank).shape[1]
 
@@ -659,16 +683,16 @@ class Encoder(nn.Module):
         return torch.cat([tower(normalizer(x)) for x, normalizer, tower in parts], 1)
 
     def measure(self, sample: Tensor) -> Tensor:
-        # Follow a sample's statistics, and give the share of its numbers that are then clipped.
-        clipped = map(Normalizer.measure, self.normalizers, self.split(sample))
-        return torch.cat(list(clipped)).float().mean()
+        # Follow a sample's statistics, and give the share of its numbers that are then far out.
+        far = map(Normalizer.measure, self.normalizers, self.split(sample))
+        return torch.cat(list(far)).float().mean()
 
 
 # ---- Following the scales ------------------------------------------------------------------------
 
 
 def measure_scales(agent: Agent, replay: Replay) -> None:
-    """Bring the scales up to date with the replay."""
+    # Bring the scales up to date with the replay.
     args = agent.args
     slots = np.flatnonzero(replay.ready)
     encoder = agent.online[0]
@@ -739,11 +763,14 @@ def allowed_actions(task: Any, rows: ndarray) -> Any:
     return masks
 
 
-# ---- Exploration ---------------------------------------------------------------------------------
+# ---- Starting from another run's policy ----------------------------------------------------------
 
 
-def explore_anew(agent: Agent) -> None:
-    """After --init-from, there is nothing to do: ε goes by the timestep."""
+def start_anew(agent: Agent) -> None:
+    # After --init-from, the task may be in other units: a scale's next measurement stands alone.
+    for module in agent.modules():
+        if isinstance(module, Scale):
+            module.count.zero_()
 
 
 # ==================================================================================================
@@ -816,11 +843,10 @@ def checked(args: Args, make: Any) -> Args:
         len({args.run_dir, args.resume, args.evaluate} - {None}) < 2,
         "Give one of --run-dir, --resume and --evaluate. To branch, copy.",
     )
-    env_id = args.env_id
     if make:  # then the id is only a name
-        env_id = "make_env:" + env_id.removeprefix("make_env:")
+        args = replace(args, env_id="make_env:" + args.env_id.removeprefix("make_env:"))
     device = args.device.replace("auto", "cuda" if torch.cuda.is_available() else "cpu")
-    return replace(args, env_id=env_id, device=device)
+    return replace(args, device=device)
 
 
 def seed_process(*stream: int) -> int:
@@ -911,11 +937,6 @@ def gym_make(args: Args, **kwargs: Any) -> Any:
 
 
 class Single(gym.Wrapper):  # one of the environments that gymnasium batches
-    def reset(self, *, seed: Any = None, options: Any = None) -> tuple:
-        if seed:  # or forked workers would all draw the same global numbers
-            seed_process(seed)
-        return self.env.reset(seed=seed)
-
     def step(self, action: Any) -> tuple:
         observation, reward, *flags, info = self.env.step(action)
         # Batching takes a key's type from the first row: after an int 0, a 0.5 would become 0.
@@ -929,26 +950,16 @@ class Environments(Task):
     def __init__(self, args: Args, make: Any, stack: ExitStack) -> None:
         make = make or partial(make_env, args)
         vector = self.first = make()
-        makers = [lambda: Single(make())] * args.num_envs
-        if args.async_envs:
-            vector.close()
-            # Shared memory would cast observations in silence, and a daemon can start no process.
-            vector = AsyncVectorEnv(makers, shared_memory=False, daemon=False)
-            for worker in vector.processes:  # if one has died, `close` leaves the others
-                stack.callback(worker.terminate)
-            stack.callback(vector.close, timeout=5)
-        elif isinstance(vector, VectorEnv):
-            stack.callback(vector.close)
-        else:
-            makers[0] = partial(Single, vector)
+        if not isinstance(vector, VectorEnv):
+            makers = [partial(Single, vector)] + [lambda: Single(make())] * (args.num_envs - 1)
             try:
                 vector = SyncVectorEnv(makers, copy=False)
             except Exception as error:
                 error.add_note("If only one of this environment can exist, give --num-envs 1.")
                 raise
-            stack.callback(vector.close)
             distinct = {env.unwrapped for env in vector.envs}
             require(len(distinct) == args.num_envs, "make_env must build a new one at each call.")
+        stack.callback(vector.close)
         require("NormalizeObs" not in str(self.first), "A run cannot save NormalizeObservation.")
         require("Next" in repr(vector.metadata.get("autoreset_mode", "Next")), OTHER_AUTORESET)
         super().__init__(args, vector.single_observation_space, vector.single_action_space)
@@ -1011,6 +1022,7 @@ def play(agent: Any, envs: Environments, deterministic: bool) -> list:
     episodes: dict = {}
     seed = EVALUATION_SEED
     while wanted := (envs.args.eval_episodes or 10) - len(episodes):
+        seed_process(seed)  # for an environment that draws global numbers
         envs.reset(seed)
         while not envs.playing.any():  # until a simulator calls in
             envs.step(choose(agent, envs, deterministic))
@@ -1038,7 +1050,7 @@ def score(agent: Agent, envs: Environments) -> dict:
 
 def evaluate(args: Args, make_env: Any = None) -> dict:
     """Play the policy that is saved in `args.evaluate` both ways, and give the returns."""
-    args = checked(replace(args, num_envs=1, async_envs=False), make_env)
+    args = checked(replace(args, num_envs=1), make_env)
     saved = load(args.evaluate)
     with chdir("."), ExitStack() as stack:
         envs = Environments(args, make_env, stack)
@@ -1295,24 +1307,21 @@ def started(args: Args, kind: Any, on_evaluation: Any, make: Any) -> Iterator:
                 "or path, --same-task; and if it has finished, a larger --total-timesteps.",
             )
         seed_process(args.seed)
-        torch.set_num_threads(1)  # with more, a forked worker would hang in torch
-        eval_args = replace(args, num_envs=1, async_envs=False)
-        envs = eval_envs = Environments(args, make, stack)
-        if args.eval_frequency or args.async_envs:
-            eval_envs = Environments(eval_args, make, stack)
         torch.set_num_threads(args.threads)
+        envs = eval_envs = Environments(args, make, stack)
+        if args.eval_frequency:
+            eval_envs = Environments(replace(args, num_envs=1), make, stack)
         agent: Any = saved_agent(envs, saved) if saved["args"] else Agent(args, envs)
         experience = kind(args, envs)
         now = agent.timesteps
         envs.reset(seed_process(args.seed, now))
-        seed_process(args.seed, now)  # the same streams, whether or not they are in this process
         if args.resume:
             experience.load_state_dict(saved["experience"])
             torch.set_rng_state(saved["random"].clone())
         else:
             agent.results = dict(global_step=0, train_seconds=0, longest_episode=0, evaluations=[])
             if args.init_from:
-                explore_anew(agent)
+                start_anew(agent)
         del saved  # Windows cannot replace a file that is mapped
         source = Path(__file__).read_bytes()
         if source not in map(Path.read_bytes, folder.glob("script*.py")):

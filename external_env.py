@@ -43,7 +43,7 @@ rewards of 1, end: that is 2 timesteps, with rewards 6 and 12. A reward logged b
 first action belongs to no timestep, and is dropped.
 
 --num-envs N gives the port N places, each of which holds one episode at a time. Simulators may come
-and go, and each keeps its own pace. There is no --eval-frequency or --async-envs. --evaluate serves
+and go, and each keeps its own pace. There is no --eval-frequency, nor workers. --evaluate serves
 a trained policy.
 
 With no place free, /start_episode waits its turn, and gets status 409 after 20 s. To make room, an
@@ -192,7 +192,7 @@ class Fleet(gym.vector.VectorEnv):
         except (OSError, OverflowError, TypeError) as error:
             raise gym.error.Error(
                 f"Cannot listen on {host}, port {port!r}: {error}. A port serves one environment: "
-                'use no --eval-frequency, no --async-envs, and a "port" that no other run has.'
+                'use no --eval-frequency, and a "port" that no other run has.'
             ) from error
         self.url = f"http://{host}:{self.server.server_address[1]}"
 

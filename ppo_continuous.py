@@ -27,7 +27,8 @@ is clipped and the rate falls. There is no KL penalty (section 4). Unlike the pa
   alone, a policy with many inputs moves too far on one rollout.
 - γ is 0.995, and starts lower while episodes terminate early: a far-sighted hopper just stands.
 
---preset paper turns the last two off, and has the values of Table 3.
+--preset paper turns the last two off, and has the values of Table 3. Unlike baselines' ppo2, it
+does not clip the value loss, and it standardises advantages over the rollout, not the minibatch.
 """
 
 import json
@@ -69,7 +70,7 @@ from gymnasium.spaces import (
     flatten_space,
     unflatten,
 )
-from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
+from gymnasium.vector import SyncVectorEnv, VectorEnv
 from gymnasium.vector.utils import concatenate, create_empty_array
 from numpy import ndarray
 from torch import Tensor, nn
@@ -109,6 +110,7 @@ class Args(metaclass=Layered):
     recompute_advantages: bool = True  # before each epoch, not only the first
     norm_adv: bool = True  # standardise the advantages of each rollout
     norm_obs: bool = True  # standardise each observed number by its recent mean and spread
+    clip_obs: float | None = None  # clip it at this many spreads; None only shrinks far readings
     norm_reward: bool = True  # learn values in units that fit the returns; logged ones stay raw
     bootstrap_timelimit: bool = True  # a time limit is no ending, unless the time left is observed
     preset: Literal["standard", "paper"] = "standard"  # a set of defaults
@@ -118,7 +120,6 @@ class Args(metaclass=Layered):
     num_envs: int = 8  # environments stepped together
     env_kwargs: dict = field(default_factory=dict)  # a JSON object passed to gym.make
     seed: int = 1  # the same seed on the CPU gives the same weights
-    async_envs: bool = False  # step each environment in its own process
     native_envs: bool = False  # build them all through the id's vector_entry_point
     frame_stack: int = 1  # the policy sees this many of the latest observations
     convolutions: Literal["auto", "small", "nature", "data-efficient", "none"] = "auto"
@@ -149,6 +150,8 @@ PRESETS: dict = {  # defaults, which any flag overrides
         initial_horizon=1.0,
         recompute_advantages=False,
         target_kl=None,
+        vf_coef=0.25,  # that code's 0.5, on half the squared error
+        clip_obs=10.0,
     ),
 }
 
@@ -390,14 +393,13 @@ def make_env(args: Args) -> Any:
 
 def train(args: Args, on_evaluation: Any = None, make_env: Any = None) -> dict:
     """Algorithm 1. `make_env()` replaces --env-id. It gives what results.json holds."""
-    budget = ceil(args.total_timesteps / args.num_steps) * args.num_steps
     with started(args, Rollout, on_evaluation, make_env) as (envs, agent, rollout, run):
         while agent.timesteps < args.total_timesteps or rollout.transitions:
             step = envs.step(agent.act(envs.observations))  # run π_old
             rollout.add(step)
             agent.timesteps += int(step.valid.sum())
             if rollout.transitions >= args.num_steps:
-                progress = (agent.timesteps - rollout.transitions) / budget
+                progress = (agent.timesteps - rollout.transitions) / args.total_timesteps
                 agent.update(rollout.take(), progress)
             run.tick(step)  # charts, checkpoints and evaluations
     return agent.results
@@ -410,7 +412,7 @@ def train(args: Args, on_evaluation: Any = None, make_env: Any = None) -> dict:
 
 # The networks or the rollout are built on them.
 FIXED_ON_RESUME = """preset init_from hidden_sizes convolutions pad_images frame_stack norm_obs
-    norm_reward initial_std""".split()
+    clip_obs norm_reward initial_std""".split()
 
 
 def preset_for(settings: dict) -> dict:
@@ -419,7 +421,8 @@ def preset_for(settings: dict) -> dict:
 
 # ---- Scales --------------------------------------------------------------------------------------
 
-CLIP = 10.0  # in spreads: the furthest that one observation or reward can stand out
+KNEE = 5.0  # in spreads: beyond it, a reading grows only as its logarithm does
+FAR = 10.0  # in spreads: the furthest that one reward can stand out from those that recur
 OUTPUT_STD = 1.0  # the spread of the returns, in the units that a network gives
 
 
@@ -482,9 +485,8 @@ class ValueScale(Scale):
         td_errors = rewards - (1 - discounts) * mean
         # The variance of a return, if its steps were independent: Σ δ² / Σ (1 - d²).
         self.blend(mean, td_errors @ td_errors / (weights @ (1 + discounts)))
-        td_errors = rewards - (1 - discounts) * self.mean.item()
-        self.limits[0] = td_errors.min() - CLIP * self.std
-        self.limits[1] = td_errors.max() + CLIP * self.std
+        self.limits[0] = td_errors.min() - FAR * self.std
+        self.limits[1] = td_errors.max() + FAR * self.std
         if self.count > 1:  # before that, nothing was learned
             for layer in self.output_layers:
                 for weight in layer.parameters():
@@ -494,20 +496,32 @@ class ValueScale(Scale):
 
 # Standardises each number on its own, or each channel of an image of bytes.
 class Normalizer(Scale):
+    clip: Any  # --clip-obs
+
     def forward(self, x: Tensor) -> Tensor:
         if self.std.ndim == 0:  # --no-norm-obs
             return x / self.std
-        return ((x - self.mean) / self.std).clamp(-CLIP, CLIP)
+        z = (x - self.mean) / self.std
+        if self.clip:
+            return z.clamp(-self.clip, self.clip)
+        near = z.clamp(-KNEE, KNEE)
+        return near + (z - near).abs().log1p() * z.sign()  # far readings stay small, and differ
 
     def measure(self, batch: Tensor) -> Tensor:
-        # Follow a batch's statistics, and give which of its numbers are then clipped.
+        # Follow a batch's statistics, and give which of its numbers are then far from the mean.
         readings = batch.numpy(force=True)
         if readings.shape[1:] == self.mean.shape:
             readings = np.apply_along_axis(without_outliers, 0, readings)
         else:  # each pixel is a reading of its channel, and no byte can be far from the rest
             readings = np.moveaxis(readings, 1, 3).reshape(-1, *self.mean.shape)
-        self.blend(readings.mean(0), readings.var(0))
-        return self(batch).abs().flatten() == CLIP
+        mean = readings.mean(0)
+        # What does not vary keeps its spread, or the least change would later seem huge.
+        kept = self.std.numpy(force=True) ** 2
+        if self.count == 0:
+            kept += mean**2  # it starts at about its own size, or 1
+        constant = np.isclose(readings, mean, rtol=1e-6).all(0)  # but for rounding
+        self.blend(mean, np.where(constant, kept, readings.var(0)))
+        return (abs(batch - self.mean) > FAR * self.std).flatten()
 
 
 # ---- Images --------------------------------------------------------------------------------------
@@ -563,11 +577,11 @@ class Encoder(nn.Module):
         for space, x in zip(task.parts, self.split(blank)):
             shape = x.shape[1:]
             brightest = 1.0
-            if x.ndim == 4 and 1 < (high := space.high.max()) < 1e30:
-                brightest = float(high)
             if x.ndim == 4 and is_bytes(space):  # floats may be a table, of prices and volumes
                 shape = (shape[0], 1, 1)
+                brightest = float(space.high.max())
             self.normalizers.append(Normalizer(shape if args.norm_obs else (), brightest))
+            self.normalizers[-1].clip = args.clip_obs
             self.towers.append(convolutions(args, x) if x.ndim == 4 else nn.Identity())
         self.size = self(blank).shape[1]
 
@@ -586,9 +600,9 @@ class Encoder(nn.Module):
         return torch.cat([tower(normalizer(x)) for x, normalizer, tower in parts], 1)
 
     def measure(self, sample: Tensor) -> Tensor:
-        # Follow a sample's statistics, and give the share of its numbers that are then clipped.
-        clipped = map(Normalizer.measure, self.normalizers, self.split(sample))
-        return torch.cat(list(clipped)).float().mean()
+        # Follow a sample's statistics, and give the share of its numbers that are then far out.
+        far = map(Normalizer.measure, self.normalizers, self.split(sample))
+        return torch.cat(list(far)).float().mean()
 
 
 @torch.no_grad()
@@ -622,7 +636,7 @@ def measure_observations(agent: Agent, observations: Tensor) -> None:
     before = encoder(sample)
     agent.charts["charts/clipped_observations"] = encoder.measure(sample)
     after = encoder(sample)
-    covariances = ((before - before.mean(0)) * (after - after.mean(0))).mean(0)
+    covariances = (before * (after - after.mean(0))).mean(0)
     slopes = (covariances + 1e-4) / (after.var(0, correction=0) + 1e-4)  # 1 for a constant input
     if encoder.normalizers[0].count > 1:  # the first units were only a guess
         for layer in encoder.readers:
@@ -630,11 +644,15 @@ def measure_observations(agent: Agent, observations: Tensor) -> None:
             layer.weight *= slopes
 
 
-# ---- Exploration ---------------------------------------------------------------------------------
+# ---- Starting from another run's policy ----------------------------------------------------------
 
 
-def explore_anew(agent: Agent) -> None:
-    # After --init-from, the spread is what it is at any start.
+def start_anew(agent: Agent) -> None:
+    # After --init-from, the task may be in other units: a scale's next measurement stands alone.
+    for module in agent.modules():
+        if isinstance(module, Scale):
+            module.count.zero_()
+    # The spread is what it is at any start.
     nn.init.constant_(agent.log_std, log(agent.args.initial_std))
 
 
@@ -708,11 +726,10 @@ def checked(args: Args, make: Any) -> Args:
         len({args.run_dir, args.resume, args.evaluate} - {None}) < 2,
         "Give one of --run-dir, --resume and --evaluate. To branch, copy.",
     )
-    env_id = args.env_id
     if make:  # then the id is only a name
-        env_id = "make_env:" + env_id.removeprefix("make_env:")
+        args = replace(args, env_id="make_env:" + args.env_id.removeprefix("make_env:"))
     device = args.device.replace("auto", "cuda" if torch.cuda.is_available() else "cpu")
-    return replace(args, env_id=env_id, device=device)
+    return replace(args, device=device)
 
 
 def seed_process(*stream: int) -> int:
@@ -803,11 +820,6 @@ def gym_make(args: Args, **kwargs: Any) -> Any:
 
 
 class Single(gym.Wrapper):  # one of the environments that gymnasium batches
-    def reset(self, *, seed: Any = None, options: Any = None) -> tuple:
-        if seed:  # or forked workers would all draw the same global numbers
-            seed_process(seed)
-        return self.env.reset(seed=seed)
-
     def step(self, action: Any) -> tuple:
         observation, reward, *flags, info = self.env.step(action)
         # Batching takes a key's type from the first row: after an int 0, a 0.5 would become 0.
@@ -821,26 +833,16 @@ class Environments(Task):
     def __init__(self, args: Args, make: Any, stack: ExitStack) -> None:
         make = make or partial(make_env, args)
         vector = self.first = make()
-        makers = [lambda: Single(make())] * args.num_envs
-        if args.async_envs:
-            vector.close()
-            # Shared memory would cast observations in silence, and a daemon can start no process.
-            vector = AsyncVectorEnv(makers, shared_memory=False, daemon=False)
-            for worker in vector.processes:  # if one has died, `close` leaves the others
-                stack.callback(worker.terminate)
-            stack.callback(vector.close, timeout=5)
-        elif isinstance(vector, VectorEnv):
-            stack.callback(vector.close)
-        else:
-            makers[0] = partial(Single, vector)
+        if not isinstance(vector, VectorEnv):
+            makers = [partial(Single, vector)] + [lambda: Single(make())] * (args.num_envs - 1)
             try:
                 vector = SyncVectorEnv(makers, copy=False)
             except Exception as error:
                 error.add_note("If only one of this environment can exist, give --num-envs 1.")
                 raise
-            stack.callback(vector.close)
             distinct = {env.unwrapped for env in vector.envs}
             require(len(distinct) == args.num_envs, "make_env must build a new one at each call.")
+        stack.callback(vector.close)
         require("NormalizeObs" not in str(self.first), "A run cannot save NormalizeObservation.")
         require("Next" in repr(vector.metadata.get("autoreset_mode", "Next")), OTHER_AUTORESET)
         super().__init__(args, vector.single_observation_space, vector.single_action_space)
@@ -903,6 +905,7 @@ def play(agent: Any, envs: Environments, deterministic: bool) -> list:
     episodes: dict = {}
     seed = EVALUATION_SEED
     while wanted := (envs.args.eval_episodes or 10) - len(episodes):
+        seed_process(seed)  # for an environment that draws global numbers
         envs.reset(seed)
         while not envs.playing.any():  # until a simulator calls in
             envs.step(choose(agent, envs, deterministic))
@@ -930,7 +933,7 @@ def score(agent: Agent, envs: Environments) -> dict:
 
 def evaluate(args: Args, make_env: Any = None) -> dict:
     """Play the policy that is saved in `args.evaluate` both ways, and give the returns."""
-    args = checked(replace(args, num_envs=1, async_envs=False), make_env)
+    args = checked(replace(args, num_envs=1), make_env)
     saved = load(args.evaluate)
     with chdir("."), ExitStack() as stack:
         envs = Environments(args, make_env, stack)
@@ -1187,24 +1190,21 @@ def started(args: Args, kind: Any, on_evaluation: Any, make: Any) -> Iterator:
                 "or path, --same-task; and if it has finished, a larger --total-timesteps.",
             )
         seed_process(args.seed)
-        torch.set_num_threads(1)  # with more, a forked worker would hang in torch
-        eval_args = replace(args, num_envs=1, async_envs=False)
-        envs = eval_envs = Environments(args, make, stack)
-        if args.eval_frequency or args.async_envs:
-            eval_envs = Environments(eval_args, make, stack)
         torch.set_num_threads(args.threads)
+        envs = eval_envs = Environments(args, make, stack)
+        if args.eval_frequency:
+            eval_envs = Environments(replace(args, num_envs=1), make, stack)
         agent: Any = saved_agent(envs, saved) if saved["args"] else Agent(args, envs)
         experience = kind(args, envs)
         now = agent.timesteps
         envs.reset(seed_process(args.seed, now))
-        seed_process(args.seed, now)  # the same streams, whether or not they are in this process
         if args.resume:
             experience.load_state_dict(saved["experience"])
             torch.set_rng_state(saved["random"].clone())
         else:
             agent.results = dict(global_step=0, train_seconds=0, longest_episode=0, evaluations=[])
             if args.init_from:
-                explore_anew(agent)
+                start_anew(agent)
         del saved  # Windows cannot replace a file that is mapped
         source = Path(__file__).read_bytes()
         if source not in map(Path.read_bytes, folder.glob("script*.py")):

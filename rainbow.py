@@ -26,7 +26,9 @@ Agent.learn is "The Integrated Agent". The projection is Eq. 7 of Bellemare et a
 sampling and its weights are Eq. 1 and section 3.4 of Schaul et al. 2016. Unlike the paper:
 
 - A time limit is no ending: a window that meets one bootstraps from the true last observation.
-- Warm-up actions are uniformly random. As in dqn_zoo, the gradient's norm is clipped.
+- Warm-up actions are random. In the game presets, as in dqn_zoo, the gradient's norm is clipped.
+- Outside them, the first half of a run also has random actions, each held for a while (εz-greedy,
+  Dabney et al. 2021). The noise alone does not find a distant goal.
 - Except on Atari, rewards are not clipped, and the support's ends move, ever more slowly, toward
   the lowest and highest returns that the replay's rewards could give. Each atom keeps its
   probability, so the best action stays the best. --v-min and --v-max fix the ends.
@@ -76,11 +78,11 @@ from gymnasium.spaces import (
     flatdim,
     flatten,
 )
-from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
+from gymnasium.vector import SyncVectorEnv, VectorEnv
 from gymnasium.vector.utils import concatenate, create_empty_array
 from numpy import ndarray
 from torch import Tensor, nn
-from torch.nn.functional import huber_loss, linear
+from torch.nn.functional import huber_loss, kl_div, linear
 from torch.nn.utils import clip_grad_norm_
 from torch.optim import Optimizer
 from torch.utils.tensorboard import SummaryWriter
@@ -111,11 +113,13 @@ class Args(metaclass=Layered):
     anneal_lr: bool = True  # lower the learning rate linearly to 0 over the budget
     adam_eps: float = 1e-8  # Adam's ε
     weight_decay: float = 0.0  # a step shrinks every weight by this times the learning rate
-    max_grad_norm: float = 10.0  # longer gradients are scaled down to this norm
-    huber_delta: float = 300.0  # with --no-distributional, where the loss turns linear
-    start_e: float = 1.0  # with --no-noisy, the chance of a random action at the start (ε)
-    end_e: float = 0.05  # and after annealing
+    max_grad_norm: float | None = None  # longer gradients are scaled down to this norm
+    huber_delta: float | None = None  # with --no-distributional, where the loss turns linear
+    noisy_e: float = 1.0  # chance of a random action at the start (ε); the paper's is 0
+    start_e: float = 1.0  # the same, with --no-noisy
+    end_e: float = 0.05  # and then after annealing
     exploration_fraction: float = 0.5  # share of the budget over which ε falls
+    max_hold: int = 10_000  # most timesteps that a random action is held for; 1 is plain ε-greedy
     apex_epsilons: bool = False  # instead, a fixed ε for each environment, from 0.4 down to 0.4⁸
     double: bool = True  # double Q-learning: the online network picks the next action
     noisy: bool = True  # explore by noise in the weights; --no-noisy is ε-greedy
@@ -134,6 +138,7 @@ class Args(metaclass=Layered):
     v_min: float | None = None  # the lowest discounted return in the support; None follows the task
     v_max: float | None = None  # and the highest
     norm_obs: bool = True  # standardise each observed number by its recent mean and spread
+    clip_obs: float | None = None  # clip it at this many spreads; None only shrinks far readings
     norm_reward: bool = True  # with --no-distributional, learn values in units that fit
     bootstrap_timelimit: bool = True  # a time limit is no ending, unless the time left is observed
     preset: Literal["auto", "vector", "minatar", "atari", "atari-100k"] = "auto"  # auto: by the id
@@ -143,7 +148,6 @@ class Args(metaclass=Layered):
     num_envs: int = 1  # environments stepped together
     env_kwargs: dict = field(default_factory=dict)  # a JSON object passed to gym.make
     seed: int = 1  # the same seed on the CPU gives the same weights
-    async_envs: bool = False  # step each environment in its own process
     native_envs: bool = False  # build them all through the id's vector_entry_point
     frame_stack: int = 1  # the policy sees this many of the latest observations
     convolutions: Literal["auto", "small", "nature", "data-efficient", "none"] = "auto"
@@ -167,7 +171,15 @@ class Args(metaclass=Layered):
 
 
 ALGORITHM = "rainbow"
-GAMES = dict(norm_obs=False, norm_reward=False, huber_delta=1.0, n_step=3)
+GAMES = dict(
+    norm_obs=False,
+    norm_reward=False,
+    max_grad_norm=10.0,
+    huber_delta=1.0,
+    max_hold=1,
+    noisy_e=0.0,
+    n_step=3,
+)
 PRESETS: dict = {  # defaults, which any flag overrides
     "vector": {},
     "minatar": dict(
@@ -242,18 +254,18 @@ def project_distribution(
     inside = positions.clamp(0, last)
     # Split between `lower` and the atom above. With floor and ceil, which coincide when a return
     # lands on an atom, both shares would be 0 and its mass would vanish.
-    lower = inside.floor().clamp(max=last - 1).nan_to_num()  # a NaN must reach the loss, not index
+    lower = inside.long().clamp(0, last - 1)  # a NaN too is an index, and so reaches the loss
     upper_mass = next_probs * (inside - lower)
     target = torch.zeros_like(next_probs)
-    target.scatter_add_(1, lower.long(), next_probs - upper_mass)
-    target.scatter_add_(1, lower.long() + 1, upper_mass)
+    target.scatter_add_(1, lower, next_probs - upper_mass)
+    target.scatter_add_(1, lower + 1, upper_mass)
     clipped = (next_probs * ((positions - inside).abs() > 1e-3)).sum(1).mean()
     return target, clipped
 
 
 def kl_divergence(target: Tensor, logits: Tensor) -> Tensor:  # [B, Z], [B, Z] -> [B]
     """From logits: clamping a probability before its log would cut the gradient at tiny ones."""
-    return (target * (target.clamp(min=1e-30).log() - logits.log_softmax(1))).sum(1)
+    return kl_div(logits.log_softmax(1), target, reduction="none").sum(1)
 
 
 def dueling_logits(values: Tensor, advantages: Tensor) -> Tensor:  # [B, Z], [B, A, Z] -> [B, A, Z]
@@ -277,9 +289,9 @@ def epsilon_at(args: Args, timesteps: int, env: int, envs: int) -> float:
         return 1.0
     if args.apex_epsilons:  # Horgan et al. 2018
         return 0.4 ** (1 + 7 * env / max(1, envs - 1))
-    if args.noisy:
-        return 0.0
     progress = min(1, timesteps / max(1, args.exploration_fraction * args.total_timesteps))
+    if args.noisy:  # it falls to 0, as random actions bias an n-step return
+        return args.noisy_e * (1 - progress)
     return args.start_e + progress * (args.end_e - args.start_e)
 
 
@@ -332,9 +344,7 @@ class QNetwork(nn.Module):
         self.atoms = args.n_atoms if args.distributional else 1
         self.advantage = Stream(sizes[-1], task.actions.size * self.atoms, args)
         self.value = Stream(sizes[-1], self.atoms, args) if args.dueling else None
-        self.noise_sizes = self.advantage.noise_sizes + (
-            self.value.noise_sizes if self.value else []
-        )
+        self.noise_sizes = self.advantage.noise_sizes + getattr(self.value, "noise_sizes", [])
 
     def forward(self, observations: Tensor, noisy: bool = False) -> Tensor:
         noise: Sequence = ()
@@ -389,20 +399,22 @@ class Agent(nn.Module):
         return atoms[0] + outputs.softmax(-1) @ (atoms - atoms[0])
 
     @torch.inference_mode()
-    def act(self, observations: ndarray, masks: Any = None, deterministic: bool = False) -> Tensor:
-        """With chance ε a random action, and otherwise the best under fresh noise."""
+    def act(
+        self, observations: ndarray, masks: Any = None, deterministic: bool = False, holds: Any = ()
+    ) -> Tensor:
+        """The best action under fresh noise or, with chance ε, the best by random values.
+
+        Those are held for a while (εz-greedy), as a list for each environment in `holds`.
+        """
         args = self.args
-        count = len(observations)
-        explorers = []
-        if not deterministic:
-            draws = enumerate(torch.rand(count).tolist())
-            explorers = [
-                row for row, draw in draws if draw < epsilon_at(args, self.timesteps, row, count)
-            ]
         inputs = torch.as_tensor(observations, device=args.device)
         qs = self.q_values(self.online(inputs, args.noisy and not deterministic)).cpu()
-        for row in explorers:  # the best by random values is any allowed action
-            qs[row].uniform_()
+        for env, hold in enumerate(holds or [[] for _ in qs]):
+            epsilon = 0 if deterministic else epsilon_at(args, self.timesteps, env, len(qs))
+            if not hold and torch.rand(()) < epsilon:
+                hold += [torch.rand(qs.shape[1])] * min(np.random.zipf(2), args.max_hold)
+            if hold:
+                qs[env] = hold.pop()
         return greedy_actions(qs, masks)
 
     def update(self, replay: "Replay", progress: float) -> None:
@@ -453,14 +465,15 @@ class Agent(nn.Module):
         else:  # one output for each action, which is its Q value, as in Eq. 1
             qs = logits[:, 0]
             targets = rewards + discounts * next_logits[:, 0]
-            losses = huber_loss(qs, targets, reduction="none", delta=args.huber_delta)
+            losses = huber_loss(qs, targets, reduction="none", delta=args.huber_delta or inf)
             errors = (qs - targets).abs()
             charts = dict(q_values=self.value_scale.unscaled(qs.mean()))
         loss = (weights * losses).mean()
         charts["td_loss"] = loss
         self.optimizer.zero_grad()
         loss.backward()
-        clip_grad_norm_(self.optimizer.param_groups[0]["params"], args.max_grad_norm)
+        if args.max_grad_norm:
+            clip_grad_norm_(self.optimizer.param_groups[0]["params"], args.max_grad_norm)
         self.optimizer.step()
         return {f"losses/{name}": x.detach() for name, x in charts.items()}, errors.detach()
 
@@ -540,7 +553,7 @@ class Replay:
         self.discounts[windows] *= discount
         self.spans[windows] += 1
         if len(windows) == self.args.n_step:
-            self.admit(windows[-1:])
+            self.admit(windows[-1])
 
     def end_episode(self, env: int) -> None:
         """An episode's last windows never reach n steps, and may hold its only reward."""
@@ -549,7 +562,7 @@ class Replay:
             head = self.heads[env]
             self.admit(self.shift(head, -np.arange(1, min(self.args.n_step, self.ages[head] + 1))))
 
-    def admit(self, slots: ndarray) -> None:
+    def admit(self, slots: Any) -> None:
         """New transitions enter at the highest priority so far, so that each is soon replayed."""
         self.tree.set(slots, self.max_priority**self.exponent)
 
@@ -561,7 +574,7 @@ class Replay:
         for ahead in range(self.args.frame_stack):  # these were built on the frame overwritten
             stale = self.shift(slot, ahead)
             if self.tree.leaves[stale]:
-                self.tree.set(np.array([stale]), 0)
+                self.tree.set(stale, 0)
 
     def observations(self, slots: ndarray) -> ndarray:
         """The latest frames at each slot, stacked. An episode's first frame pads its start."""
@@ -640,12 +653,12 @@ class SumTree:
     def total(self) -> float:
         return self.levels[-1].sum()
 
-    def set(self, nodes: ndarray, values: Any) -> None:
+    def set(self, nodes: Any, values: Any) -> None:
         self.leaves[nodes] = values
         for children, parents in pairwise(self.levels):
             nodes = nodes // self.WIDTH
             # Summed afresh: adding differences would let rounding errors pile up.
-            parents.put(nodes, children.take(nodes, axis=0).sum(1))
+            parents.put(nodes, children.take(nodes, axis=0).sum(-1))
 
     def find(self, draws: ndarray) -> ndarray:
         """The leaf whose stretch of [0, total] holds each draw. Never a leaf of value 0."""
@@ -673,10 +686,13 @@ def make_env(args: Args) -> Any:
 def train(args: Args, on_evaluation: Any = None, make_env: Any = None) -> dict:
     """DQN's loop. `make_env()` replaces --env-id. It gives what results.json holds."""
     with started(args, Replay, on_evaluation, make_env) as (envs, agent, replay, run):
+        holds: list = [[] for _ in range(envs.count)]
         while agent.timesteps < args.total_timesteps:
             progress = agent.timesteps / args.total_timesteps
-            actions = agent.act(envs.observations, allowed_actions(envs, envs.playing))
+            actions = agent.act(envs.observations, allowed_actions(envs, envs.playing), holds=holds)
             step = game_step(envs, actions)  # `envs.step`, with any clipped rewards and lost lives
+            for env in step.dones.nonzero()[0]:  # no random action outlasts its episode
+                holds[env].clear()
             replay.add(step, allowed_actions(envs, step.valid & ~step.terminated))
             for _ in step.valid.nonzero()[0]:  # one by one, so that --num-envs changes no schedule
                 agent.timesteps += 1
@@ -696,9 +712,9 @@ def train(args: Args, on_evaluation: Any = None, make_env: Any = None) -> dict:
 
 # The networks or the replay are built on them.
 FIXED_ON_RESUME = """preset init_from hidden_sizes layer_norm convolutions pad_images frame_stack
-    norm_obs norm_reward buffer_size num_envs gamma bootstrap_timelimit action_masks clip_rewards
-    terminal_on_life_loss noisy noisy_std dueling distributional n_atoms v_min v_max n_step
-    prioritized priority_exponent""".split()
+    norm_obs clip_obs norm_reward buffer_size num_envs gamma bootstrap_timelimit action_masks
+    clip_rewards terminal_on_life_loss noisy noisy_std dueling distributional n_atoms v_min v_max
+    n_step prioritized priority_exponent""".split()
 
 
 def preset_for(settings: dict) -> dict:
@@ -710,7 +726,8 @@ def preset_for(settings: dict) -> dict:
 
 # ---- Scales --------------------------------------------------------------------------------------
 
-CLIP = 10.0  # in spreads: the furthest that one observation or reward can stand out
+KNEE = 5.0  # in spreads: beyond it, a reading grows only as its logarithm does
+FAR = 10.0  # in spreads: the furthest that one reward can stand out from those that recur
 OUTPUT_STD = 30.0  # the spread of the returns, in the units that a network gives
 
 
@@ -768,10 +785,8 @@ class ValueScale(Scale):
 
     @torch.no_grad()
     def measure(self, rewards: ndarray, discounts: ndarray, copies: int) -> ndarray:
-        """Pop-Art (van Hasselt et al. 2016): as the units move, learned values stay the same.
-
-        It gives the return of each step, if all were like it. Any return is a mean of those.
-        """
+        # Pop-Art (van Hasselt et al. 2016): as the units move, learned values stay the same.
+        # It gives the return of each step, if all were like it. Any return is a mean of those.
         old_mean = self.mean.item()
         old_unit = self.unit
         weights = np.maximum(1 - discounts, 1e-4, dtype=float)  # γ may be 1
@@ -780,9 +795,8 @@ class ValueScale(Scale):
         td_errors = rewards - (1 - discounts) * mean
         # The variance of a return, if its steps were independent: Σ δ² / Σ (1 - d²).
         self.blend(mean, td_errors @ td_errors / (weights @ (1 + discounts)))
-        td_errors = rewards - (1 - discounts) * self.mean.item()
-        self.limits[0] = td_errors.min() - CLIP * self.std
-        self.limits[1] = td_errors.max() + CLIP * self.std
+        self.limits[0] = td_errors.min() - FAR * self.std
+        self.limits[1] = td_errors.max() + FAR * self.std
         if self.count > 1:  # before that, nothing was learned
             for layer in self.output_layers:
                 for weight in layer.parameters():
@@ -793,20 +807,32 @@ class ValueScale(Scale):
 
 # Standardises each number on its own, or each channel of an image of bytes.
 class Normalizer(Scale):
+    clip: Any  # --clip-obs
+
     def forward(self, x: Tensor) -> Tensor:
         if self.std.ndim == 0:  # --no-norm-obs
             return x / self.std
-        return ((x - self.mean) / self.std).clamp(-CLIP, CLIP)
+        z = (x - self.mean) / self.std
+        if self.clip:
+            return z.clamp(-self.clip, self.clip)
+        near = z.clamp(-KNEE, KNEE)
+        return near + (z - near).abs().log1p() * z.sign()  # far readings stay small, and differ
 
     def measure(self, batch: Tensor) -> Tensor:
-        # Follow a batch's statistics, and give which of its numbers are then clipped.
+        # Follow a batch's statistics, and give which of its numbers are then far from the mean.
         readings = batch.numpy(force=True)
         if readings.shape[1:] == self.mean.shape:
             readings = np.apply_along_axis(without_outliers, 0, readings)
         else:  # each pixel is a reading of its channel, and no byte can be far from the rest
             readings = np.moveaxis(readings, 1, 3).reshape(-1, *self.mean.shape)
-        self.blend(readings.mean(0), readings.var(0))
-        return self(batch).abs().flatten() == CLIP
+        mean = readings.mean(0)
+        # What does not vary keeps its spread, or the least change would later seem huge.
+        kept = self.std.numpy(force=True) ** 2
+        if self.count == 0:
+            kept += mean**2  # it starts at about its own size, or 1
+        constant = np.isclose(readings, mean, rtol=1e-6).all(0)  # but for rounding
+        self.blend(mean, np.where(constant, kept, readings.var(0)))
+        return (abs(batch - self.mean) > FAR * self.std).flatten()
 
 
 # ---- Images --------------------------------------------------------------------------------------
@@ -862,11 +888,11 @@ class Encoder(nn.Module):
         for space, x in zip(task.parts, self.split(blank)):
             shape = x.shape[1:]
             brightest = 1.0
-            if x.ndim == 4 and 1 < (high := space.high.max()) < 1e30:
-                brightest = float(high)
             if x.ndim == 4 and is_bytes(space):  # floats may be a table, of prices and volumes
                 shape = (shape[0], 1, 1)
+                brightest = float(space.high.max())
             self.normalizers.append(Normalizer(shape if args.norm_obs else (), brightest))
+            self.normalizers[-1].clip = args.clip_obs
             self.towers.append(convolutions(args, x) if x.ndim == 4 else nn.Identity())
         self.size = self(blank).shape[1]
 
@@ -885,21 +911,17 @@ class Encoder(nn.Module):
         return torch.cat([tower(normalizer(x)) for x, normalizer, tower in parts], 1)
 
     def measure(self, sample: Tensor) -> Tensor:
-        # Follow a sample's statistics, and give the share of its numbers that are then clipped.
-        clipped = map(Normalizer.measure, self.normalizers, self.split(sample))
-        return torch.cat(list(clipped)).float().mean()
+        # Follow a sample's statistics, and give the share of its numbers that are then far out.
+        far = map(Normalizer.measure, self.normalizers, self.split(sample))
+        return torch.cat(list(far)).float().mean()
 
 
 # ---- Following the scales ------------------------------------------------------------------------
 
 
+# The atoms z. An end that no flag fixes follows the task's returns. That moves every Q value alike,
+# so the best action stays the best. But the values must be learned again, so it moves ever slower.
 class Support(nn.Module):
-    """The atoms z. An end that no flag fixes follows the task's returns.
-
-    That moves every Q value alike, so the best action stays the best. But the values must then be
-    learned again, so it moves ever more slowly.
-    """
-
     def __init__(self, args: Args) -> None:
         super().__init__()
         self.args = args
@@ -910,8 +932,9 @@ class Support(nn.Module):
         self.atoms = nn.Buffer(torch.linspace(low, high, args.n_atoms))
 
     def ends(self, low: float, high: float) -> tuple:
-        """These ends, but for those that flags fix. A free one keeps clear of the other."""
-        v_min, v_max = self.args.v_min, self.args.v_max
+        # These ends, but for those that flags fix. A free one keeps clear of the other.
+        v_min = self.args.v_min
+        v_max = self.args.v_max
         width = high - low
         if v_min is not None:
             low = v_min
@@ -924,7 +947,7 @@ class Support(nn.Module):
         return low, high
 
     def fit(self, scale: ValueScale, returns: ndarray) -> None:
-        """Move toward the returns that n-step windows can add up to, within the scale's limits."""
+        # Move toward the returns that n-step windows can add up to, within the scale's limits.
         reach = (scale.mean + scale.limits).numpy(force=True)  # an extreme step, then mean ones
         low, high = reach.clip(returns.min(), returns.max()).tolist()
         # So that a reward seen only once is still the best or worst, and float32 tells atoms apart.
@@ -932,11 +955,11 @@ class Support(nn.Module):
         wanted = self.atoms.new_tensor(self.ends(low - margin, high + margin))
         share = 4 / (3 + scale.count)  # as the scale has just moved
         low, high = self.atoms[[0, -1]].lerp(wanted, share).tolist()
-        self.atoms.copy_(torch.linspace(low, high, len(self.atoms)))
+        self.atoms.copy_(torch.linspace(low, high, self.args.n_atoms))
 
 
 def measure_scales(agent: Agent, replay: Replay) -> None:
-    """Bring the scales up to date with the replay, and chart the health of the components."""
+    # Bring the scales up to date with the replay.
     args = agent.args
     slots = np.flatnonzero(replay.tree.leaves)
     encoder = agent.online.torso[0]
@@ -945,18 +968,16 @@ def measure_scales(agent: Agent, replay: Replay) -> None:
         sample = torch.as_tensor(replay.observations(slots[chosen]), device=args.device)
         agent.charts["charts/clipped_observations"] = encoder.measure(sample)
     windows = replay.rewards[slots], replay.discounts[slots], replay.spans[slots].max()
-    if agent.support.follows:
-        agent.support.fit(agent.value_scale, agent.value_scale.measure(*windows))
-        agent.charts["charts/v_min"] = agent.support.atoms[0].item()
-        agent.charts["charts/v_max"] = agent.support.atoms[-1].item()
+    support = agent.support
+    if support.follows:
+        support.fit(agent.value_scale, agent.value_scale.measure(*windows))
+        agent.charts["charts/v_min"] = support.atoms[0]
+        agent.charts["charts/v_max"] = support.atoms[-1]
     elif args.norm_reward and not args.distributional:
         agent.value_scale.measure(*windows)
         agent.charts["charts/reward_scale"] = agent.value_scale.unit
-    priorities = replay.tree.leaves[slots]
-    agent.charts["losses/priority_spread"] = priorities.std() / priorities.mean()
-    if args.noisy:
-        stds = [x for name, x in agent.online.named_parameters() if "weight_std" in name]
-        agent.charts["losses/noise_scale"] = fmean(x.abs().mean().item() for x in stds)
+    if args.noisy:  # of the layer that the choice of action comes from
+        agent.charts["losses/noise_scale"] = agent.online.advantage.output.weight_std.abs().mean()
 
 
 # ---- Games ---------------------------------------------------------------------------------------
@@ -1017,15 +1038,17 @@ def allowed_actions(task: Any, rows: ndarray) -> Any:
     return masks
 
 
-# ---- Exploration ---------------------------------------------------------------------------------
+# ---- Starting from another run's policy ----------------------------------------------------------
 
 
-def explore_anew(agent: Agent) -> None:
-    """After --init-from, σ is what it is at any start."""
-    for layer in agent.modules():
-        if isinstance(layer, NoisyLinear) and agent.args.noisy:
-            nn.init.constant_(layer.weight_std, layer.initial_std)
-            nn.init.constant_(layer.bias_std, layer.initial_std)
+def start_anew(agent: Agent) -> None:
+    # After --init-from, the task may be in other units: a scale's next measurement stands alone.
+    for module in agent.modules():
+        if isinstance(module, Scale):
+            module.count.zero_()
+        if isinstance(module, NoisyLinear) and agent.args.noisy:  # σ is what it is at any start
+            nn.init.constant_(module.weight_std, module.initial_std)
+            nn.init.constant_(module.bias_std, module.initial_std)
 
 
 # ==================================================================================================
@@ -1098,11 +1121,10 @@ def checked(args: Args, make: Any) -> Args:
         len({args.run_dir, args.resume, args.evaluate} - {None}) < 2,
         "Give one of --run-dir, --resume and --evaluate. To branch, copy.",
     )
-    env_id = args.env_id
     if make:  # then the id is only a name
-        env_id = "make_env:" + env_id.removeprefix("make_env:")
+        args = replace(args, env_id="make_env:" + args.env_id.removeprefix("make_env:"))
     device = args.device.replace("auto", "cuda" if torch.cuda.is_available() else "cpu")
-    return replace(args, env_id=env_id, device=device)
+    return replace(args, device=device)
 
 
 def seed_process(*stream: int) -> int:
@@ -1193,11 +1215,6 @@ def gym_make(args: Args, **kwargs: Any) -> Any:
 
 
 class Single(gym.Wrapper):  # one of the environments that gymnasium batches
-    def reset(self, *, seed: Any = None, options: Any = None) -> tuple:
-        if seed:  # or forked workers would all draw the same global numbers
-            seed_process(seed)
-        return self.env.reset(seed=seed)
-
     def step(self, action: Any) -> tuple:
         observation, reward, *flags, info = self.env.step(action)
         # Batching takes a key's type from the first row: after an int 0, a 0.5 would become 0.
@@ -1211,26 +1228,16 @@ class Environments(Task):
     def __init__(self, args: Args, make: Any, stack: ExitStack) -> None:
         make = make or partial(make_env, args)
         vector = self.first = make()
-        makers = [lambda: Single(make())] * args.num_envs
-        if args.async_envs:
-            vector.close()
-            # Shared memory would cast observations in silence, and a daemon can start no process.
-            vector = AsyncVectorEnv(makers, shared_memory=False, daemon=False)
-            for worker in vector.processes:  # if one has died, `close` leaves the others
-                stack.callback(worker.terminate)
-            stack.callback(vector.close, timeout=5)
-        elif isinstance(vector, VectorEnv):
-            stack.callback(vector.close)
-        else:
-            makers[0] = partial(Single, vector)
+        if not isinstance(vector, VectorEnv):
+            makers = [partial(Single, vector)] + [lambda: Single(make())] * (args.num_envs - 1)
             try:
                 vector = SyncVectorEnv(makers, copy=False)
             except Exception as error:
                 error.add_note("If only one of this environment can exist, give --num-envs 1.")
                 raise
-            stack.callback(vector.close)
             distinct = {env.unwrapped for env in vector.envs}
             require(len(distinct) == args.num_envs, "make_env must build a new one at each call.")
+        stack.callback(vector.close)
         require("NormalizeObs" not in str(self.first), "A run cannot save NormalizeObservation.")
         require("Next" in repr(vector.metadata.get("autoreset_mode", "Next")), OTHER_AUTORESET)
         super().__init__(args, vector.single_observation_space, vector.single_action_space)
@@ -1293,6 +1300,7 @@ def play(agent: Any, envs: Environments, deterministic: bool) -> list:
     episodes: dict = {}
     seed = EVALUATION_SEED
     while wanted := (envs.args.eval_episodes or 10) - len(episodes):
+        seed_process(seed)  # for an environment that draws global numbers
         envs.reset(seed)
         while not envs.playing.any():  # until a simulator calls in
             envs.step(choose(agent, envs, deterministic))
@@ -1320,7 +1328,7 @@ def score(agent: Agent, envs: Environments) -> dict:
 
 def evaluate(args: Args, make_env: Any = None) -> dict:
     """Play the policy that is saved in `args.evaluate` both ways, and give the returns."""
-    args = checked(replace(args, num_envs=1, async_envs=False), make_env)
+    args = checked(replace(args, num_envs=1), make_env)
     saved = load(args.evaluate)
     with chdir("."), ExitStack() as stack:
         envs = Environments(args, make_env, stack)
@@ -1577,24 +1585,21 @@ def started(args: Args, kind: Any, on_evaluation: Any, make: Any) -> Iterator:
                 "or path, --same-task; and if it has finished, a larger --total-timesteps.",
             )
         seed_process(args.seed)
-        torch.set_num_threads(1)  # with more, a forked worker would hang in torch
-        eval_args = replace(args, num_envs=1, async_envs=False)
-        envs = eval_envs = Environments(args, make, stack)
-        if args.eval_frequency or args.async_envs:
-            eval_envs = Environments(eval_args, make, stack)
         torch.set_num_threads(args.threads)
+        envs = eval_envs = Environments(args, make, stack)
+        if args.eval_frequency:
+            eval_envs = Environments(replace(args, num_envs=1), make, stack)
         agent: Any = saved_agent(envs, saved) if saved["args"] else Agent(args, envs)
         experience = kind(args, envs)
         now = agent.timesteps
         envs.reset(seed_process(args.seed, now))
-        seed_process(args.seed, now)  # the same streams, whether or not they are in this process
         if args.resume:
             experience.load_state_dict(saved["experience"])
             torch.set_rng_state(saved["random"].clone())
         else:
             agent.results = dict(global_step=0, train_seconds=0, longest_episode=0, evaluations=[])
             if args.init_from:
-                explore_anew(agent)
+                start_anew(agent)
         del saved  # Windows cannot replace a file that is mapped
         source = Path(__file__).read_bytes()
         if source not in map(Path.read_bytes, folder.glob("script*.py")):

@@ -48,6 +48,8 @@ class Cues(Task):
         self.shown, self.length, self.scale, self.cost = shown, length, scale, cost
         if shown == "market":
             self.observation_space = spaces.Box(0, np.inf, (3, 10, 5))
+        if shown.endswith("constants"):
+            self.observation_space = spaces.Box(0, np.inf, (4,))
 
     def start(self) -> Any:
         self.misses = 0
@@ -58,6 +60,17 @@ class Cues(Task):
         self.blind = self.shown == "sensor" and self.np_random.random() < 1 / 50
         if self.shown == "price":
             return [30_000.0 + 500 * self.cue]
+        if self.shown == "other units":
+            return [100.0 + 2 * self.cue]
+        if self.shown == "constants":
+            return [self.cue, 9.8, 0.1, 0]
+        if self.shown == "moved constants":
+            return [self.cue, 9.81, 0.1, 1e-6]
+        if self.shown == "spikes":  # a real reading on 3% of steps, and otherwise noise
+            self.blind = self.np_random.random() > 0.03
+            return [self.np_random.normal() if self.blind else 100.0 + 100 * self.cue]
+        if self.shown == "only spikes":
+            return [100.0 + 100 * self.cue]
         if self.shown == "market":  # 3 assets, 10 days, and 4 prices beside a volume
             table = self.np_random.normal(100, 1, (3, 10, 5))
             table[..., 4] = self.np_random.uniform(1e6, 5e6, (3, 10))
@@ -110,6 +123,18 @@ class Gamble(Task):
             reward += self.prize * ((self.np_random.random() < lean / 20) - lean / 100)
         info = {"is_success": (lean > 0.5) == (self.prize > 0)}
         return [float(self.steps)], reward, self.steps == self.length, False, info
+
+
+class Bet(Task):
+    """Left costs 2. Right costs 2,500 once in 500 times, which is 5 on average, and so is worse."""
+
+    bets = 0
+
+    def step(self, action: Any) -> Step:
+        bet = self.lean(action) > 0.5
+        self.bets += bet
+        reward = -2_500.0 * (self.bets % 500 == 250) if bet else -2.0
+        return [0.0], reward, True, False, {"is_success": not bet}
 
 
 class Glitches(gym.Wrapper):

@@ -7,7 +7,7 @@ import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -24,6 +24,7 @@ import ppo_continuous
 import rainbow
 from contestants import our_args
 from fleet import fleet as fleet
+from onefile_rl.workers import in_workers
 from workloads import WORKLOADS, peak_megabytes
 
 
@@ -41,9 +42,10 @@ def resident_bytes() -> int:
 
 
 def speed_up(script: Any, workload: str, base: dict[str, Any], change: dict[str, Any]) -> str:
-    def seconds(**settings: Any) -> float:
+    def seconds(workers: bool = False, **settings: Any) -> float:
         args = our_args(WORKLOADS[workload], eval_episodes=0, **settings)
-        return script.train(args)["train_seconds"]
+        with in_workers(script) if workers else nullcontext():
+            return script.train(args)["train_seconds"]
 
     ratios = [seconds(**base) / seconds(**base | change) for _ in range(3)]
     return f"{statistics.median(ratios):.1f}× ({min(ratios):.1f}–{max(ratios):.1f})"
@@ -56,8 +58,8 @@ def environments() -> dict[str, str]:
             ppo_continuous, "PPO", {"total_timesteps": 4096}, eight
         ),
         "DQN, `--num-envs 8` against 1": speed_up(dqn, "DQN", {"total_timesteps": 4000}, eight),
-        "DQN, `--async-envs` on 8 environments that wait 5 ms a step": speed_up(
-            dqn, "DQN", slow, {"async_envs": True}
+        "DQN, `onefile-rl-workers` on 8 environments that wait 5 ms a step": speed_up(
+            dqn, "DQN", slow, {"workers": True}
         ),
     }
 

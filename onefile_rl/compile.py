@@ -21,7 +21,7 @@ from typing import Any
 
 import torch
 
-from .scripts import ToolError, script_named
+from .launch import main_of
 
 
 @contextmanager
@@ -180,16 +180,7 @@ def adam_step(weight: Any, state: dict[str, Any], group: dict[str, Any]) -> None
 
 
 def main() -> None:
-    if len(sys.argv) < 2 or sys.argv[1].startswith("-"):
-        print(__doc__)
-        sys.exit(0 if sys.argv[1:] in (["-h"], ["--help"]) else "error: give the script first.")
-    try:
-        script = script_named(sys.argv[1])
-    except ToolError as error:
-        sys.exit(f"error: {error}")
-    del sys.argv[0]
-    with compiled(script):
-        script.main()
+    main_of("onefile-rl-compile", __doc__)
 
 
 if __name__ == "__main__":

@@ -16,7 +16,6 @@ If the caller has a W&B run open, the new points go to that one, and it stays op
 
 import json
 import os
-import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -26,7 +25,8 @@ from typing import Any
 
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from .scripts import ToolError, script_named
+from .launch import main_of
+from .scripts import ToolError
 
 X_AXIS = "global_step"  # timesteps
 ID_FILE = "wandb-id"
@@ -184,15 +184,7 @@ def write_record(folder: Path, sent: dict[str, int]) -> None:
 
 
 def main() -> None:
-    if len(sys.argv) < 2 or sys.argv[1].startswith("-"):
-        print(__doc__)
-        sys.exit(0 if sys.argv[1:] in (["-h"], ["--help"]) else "error: give the script first.")
-    try:
-        script = script_named(sys.argv.pop(1))
-        with tracked(script):
-            script.main()
-    except ToolError as error:
-        sys.exit(f"error: {error}")
+    main_of("onefile-rl-track", __doc__)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ import os
 import signal
 import subprocess
 import sys
-from contextlib import nullcontext
+from contextlib import ExitStack
 from pathlib import Path
 
 import hypothesis
@@ -14,6 +14,7 @@ import torch
 import probes
 from harness import DIVIDER, ROOT, SCRIPTS, flags, settings, transitions_in
 from onefile_rl.compile import compiled
+from onefile_rl.workers import in_workers
 
 hypothesis.settings.register_profile(
     "quick", max_examples=60, derandomize=True, deadline=None, database=None
@@ -60,14 +61,20 @@ def train(script, tmp_path, monkeypatch):
     monkeypatch.setattr(script, "Run", KeptRun)
     monkeypatch.setattr(experience, "add", add)
 
-    def call(probe=None, on_evaluation=None, make_env=None, compile=False, **changes):
+    def call(
+        probe=None, on_evaluation=None, make_env=None, compile=False, workers=False, **changes
+    ):
         if "resume" not in changes:
             probes.opened.clear()
             folder = {"run_dir": tmp_path / f"run {next(numbers)}"}
             changes = folder | settings(script, probe, **changes)
         else:
             changes = {"same_task": True, "device": "cpu"} | changes
-        with compiled(script) if compile else nullcontext():
+        with ExitStack() as tools:
+            if compile:
+                tools.enter_context(compiled(script))
+            if workers:
+                tools.enter_context(in_workers(script))
             results = script.train(script.Args(**changes), on_evaluation, make_env)
         assert results == runs[-1].results
         return runs[-1]

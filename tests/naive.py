@@ -313,7 +313,10 @@ class PPO:
     def normalized(self, observations):
         if not self.args.norm_obs:
             return observations
-        return ((observations - self.inputs.mean) / self.inputs.std).clamp(-10, 10)
+        z = (observations - self.inputs.mean) / self.inputs.std
+        if self.args.clip_obs:
+            return z.clamp(-self.args.clip_obs, self.args.clip_obs)
+        return torch.where(z.abs() <= 5, z, z.sign() * (5 + (z.abs() - 4).log()))
 
     @torch.no_grad()
     def measure_observations(self, raw):

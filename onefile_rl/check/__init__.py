@@ -76,8 +76,9 @@ def check(
     with env:
         try:
             player = Player(env)
-            report = examine(player, seconds)
-            report.command = command_for(player, None if make_env else env_id, env_kwargs)
+            report, episodes = examine(player, seconds)
+            script = script_for(player, episodes)
+            report.command = command_for(script, player, None if make_env else env_id, env_kwargs)
         except Refused as error:
             remedy = "The scripts would stop here, so put this right first."
             report = Report([Finding(str(error), remedy, is_fault=True)])
@@ -85,7 +86,7 @@ def check(
     return report
 
 
-def examine(player: Player, seconds: float) -> Report:
+def examine(player: Player, seconds: float) -> tuple[Report, list[Episode]]:
     started = time.monotonic()
     deadline = started + 0.6 * seconds
     episodes: list[Episode] = []
@@ -105,22 +106,27 @@ def examine(player: Player, seconds: float) -> Report:
         *findings.repeats(player, episodes, started + seconds),
         *findings.gymnasiums_own(player),
     ]
-    return Report(found, summary)
+    return Report(found, summary), episodes
 
 
-def command_for(player: Player, env_id: str | None, env_kwargs: dict[str, Any] | None) -> str:
+def script_for(player: Player, episodes: list[Episode]) -> str:
     space = player.action_space
     boxes = [part for part in parts_of(space) if isinstance(part, spaces.Box)]
     slow = player.step_seconds / player.steps > 0.002  # then fewer steps matter more than speed
-    off_policy = slow or LOGGED in player.infos.examples
+    has_rare_reward = findings.rare_reward(episodes) is not None
+    off_policy = slow or has_rare_reward or LOGGED in player.infos.examples
     if boxes and player.choices:
-        script = "ppo_recurrent"
-    elif player.choices:
-        script = "rainbow" if off_policy and isinstance(space, spaces.Discrete) else "ppo_discrete"
-    elif off_policy and all(is_bounded(box).all() for box in boxes):
-        script = "sac"
-    else:
-        script = "ppo_continuous"
+        return "ppo_recurrent"
+    if player.choices:
+        return "rainbow" if off_policy and isinstance(space, spaces.Discrete) else "ppo_discrete"
+    if off_policy and all(is_bounded(box).all() for box in boxes):
+        return "sac"
+    return "ppo_continuous"
+
+
+def command_for(
+    script: str, player: Player, env_id: str | None, env_kwargs: dict[str, Any] | None
+) -> str:
     if env_id is None:
         settings = "action_masks=True" if player.has_masks else ""
         return f"{script}.train({script}.Args({settings}), make_env=make_env)"

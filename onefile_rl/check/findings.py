@@ -79,7 +79,7 @@ def observations(player: Player, episodes: list[Episode]) -> Iterator[Finding]:
         yield Finding(f"These features are constant, counting from 0: {listed(constant)}.", remedy)
     found = [(name, outlier(column)) for name, column in zip(names, features.T, strict=True)]
     if outliers := [f"{value:g} in feature {name}" for name, value in found if value is not None]:
-        remedy = "The scripts clip these. If one is a code for no reading, give it a flag instead."
+        remedy = "The scripts shrink these. If one is a code for no reading, give it a flag."
         yield Finding(f"There are outliers: {listed(outliers)}.", remedy)
 
 
@@ -107,9 +107,22 @@ def rewards(episodes: list[Episode]) -> Iterator[Finding]:
     elif others < len(paid) / 500:
         text = f"Rewards are very rare: only {others:,} of {len(paid):,} are not {commonest:g}."
         yield Finding(text, shaping)
-    if (value := outlier(paid)) is not None:
-        remedy = "If it is real, it is learned from in full once it has recurred."
-        yield Finding(f"One reward, {value:g}, is an outlier.", remedy)
+    if (value := rare_reward(episodes)) is not None:
+        remedy = (
+            "If it is real, use rainbow.py or sac.py, which count it in full once it has recurred. "
+            "PPO's clipped objective can ignore it."
+        )
+        yield Finding(f"A rare reward, {value:g}, is far larger than the others.", remedy)
+
+
+def rare_reward(episodes: list[Episode]) -> float | None:
+    """The farthest reward, if it is over 100 times as large as all but 1% of them."""
+    paid = np.concatenate([episode.rewards for episode in episodes])
+    sizes = abs(paid)
+    usual = np.quantile(sizes, 0.99, method="lower")
+    if 0 < 100 * usual < sizes.max():  # beside zeros alone, it is only a sparse reward
+        return float(paid[sizes.argmax()])
+    return None
 
 
 def repeats(player: Player, episodes: list[Episode], deadline: float) -> Iterator[Finding]:

@@ -100,7 +100,7 @@ def scored(rule: Callable, runs: list[Run], make_env: Callable | None) -> Run:
             if envs.count > 1:
                 raise ToolError(f"A baseline plays one environment, and this is {envs.count}.")
             limit = step_limit(envs.first, max_steps, max(run.longest_episode for run in runs))
-            plays = played(rule, envs.vector, script.EVALUATION_SEED, limit)
+            plays = played(rule, envs.vector, script, limit)
             episodes, cut = map(list, zip(*islice(plays, runs[0].episodes)))
     except script.RunError as error:
         raise ToolError(str(error)) from error
@@ -111,9 +111,10 @@ def scored(rule: Callable, runs: list[Run], make_env: Callable | None) -> Run:
     return run
 
 
-def played(rule: Any, vector: Any, first_seed: int, limit: int) -> Iterator[tuple[Episode, bool]]:
+def played(rule: Any, vector: Any, script: Any, limit: int) -> Iterator[tuple[Episode, bool]]:
     """Each episode of a vector of one environment, and whether it was cut."""
-    for seed in count(first_seed):
+    for seed in count(script.EVALUATION_SEED):
+        script.seed_process(seed)  # for an environment that draws global numbers
         observations, infos = vector.reset(seed=seed)
         if hasattr(rule, "reset"):
             rule.reset()

@@ -217,7 +217,7 @@ def read(folder: Path) -> Run:
         run.evaluations = evaluation_curve(results, settings)
         policy = Path(settings.get("evaluate") or folder)
         run.longest_episode = read_json(policy / "results.json").get("longest_episode", 0)
-        if not (settings.get("eval_frequency") or settings.get("async_envs")):
+        if not settings.get("eval_frequency"):
             run.rows = settings.get("num_envs", 1)  # training's own environments scored it
         finished = step >= budget or is_best(policy)
         if finished:

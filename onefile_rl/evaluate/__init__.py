@@ -59,7 +59,7 @@ def evaluate(
         env_id = module.Args.env_id  # what an unnamed function has in training too
     changes = dict(env_id=env_id, env_kwargs=env_kwargs, eval_max_steps=max_steps)
     given = {name: value for name, value in changes.items() if value is not None}
-    given |= dict(eval_episodes=episodes, num_envs=1, async_envs=False, device=device)
+    given |= dict(eval_episodes=episodes, num_envs=1, device=device)
     try:
         args = module.checked(module.Args(evaluate=str(run), **given), make_env)
         settings = module.settings_of(args)

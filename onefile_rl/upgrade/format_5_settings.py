@@ -8,7 +8,8 @@ import gymnasium as gym
 
 from .format_5_spaces import Space
 
-REMOVED = "checkpoint_frequency capture_video track device eval_env_id eval_env_kwargs".split()
+REMOVED = """checkpoint_frequency capture_video track device eval_env_id eval_env_kwargs
+    async_envs""".split()
 DEFAULT_IDS = {
     "dqn": "CartPole-v1",
     "rainbow": "CartPole-v1",
@@ -22,6 +23,11 @@ HELD_OUT = "onefile_rl.wrappers:HeldOut-v0"
 
 def new_settings(algorithm: str, old: dict[str, Any]) -> dict[str, Any]:
     settings = {name: value for name, value in old.items() if name not in REMOVED}
+    settings["clip_obs"] = 10.0  # as the policy has always seen them
+    if algorithm in ("dqn", "rainbow"):
+        settings["max_hold"] = 1
+    if algorithm == "rainbow":
+        settings["noisy_e"] = 0.0
     if algorithm == "ppo_continuous":
         del settings["pink_noise"]
     if old["env_id"] == "make_env":
@@ -46,6 +52,8 @@ def dropped(algorithm: str, old: dict[str, Any]) -> dict[str, str]:
         notes["capture_video"] = "--capture-video is dropped. Use onefile-rl-evaluate."
     if old["track"]:
         notes["track"] = "--track is dropped. Use onefile-rl-track."
+    if old["async_envs"]:
+        notes["async_envs"] = "--async-envs is dropped. Use onefile-rl-workers."
     return notes
 
 

@@ -1,11 +1,12 @@
 """DQN's equations, and all that dqn.py and rainbow.py promise alike."""
 
 import json
+from itertools import groupby
 
 import numpy as np
 import pytest
 import torch
-from gymnasium.spaces import Box
+from gymnasium.spaces import Box, Discrete
 from hypothesis import assume, given
 from hypothesis import strategies as st
 from torch import tensor
@@ -13,7 +14,7 @@ from torch import tensor
 import dqn
 import probes
 import rainbow
-from bare_agents import replay_of, transition
+from bare_agents import agent_of, replay_of, transition
 from harness import charts, checkpoint, one_step, only, ready_slots, stored, weights
 
 
@@ -54,15 +55,21 @@ def test_loss_is_robust(script, train):
     assert agent.charts["losses/td_loss"] == pytest.approx(10 * (1000 - 5), rel=0.01)
 
 
-@only(dqn)
-@pytest.mark.parametrize("reward", [0.001, 1, 10_000])
-def test_error_is_clipped_at_ten_spreads_of_the_returns_in_any_units(train, reward):
-    """At one spread, a prize that comes once in twenty episodes is muted."""
-    probe = {"rewards": [-reward, reward], "lengths": [1]}
-    agent = train(probe, num_envs=2, max_grad_norm=1e6).agent
-    agent.learn(*map(torch.tensor, ([[0.0]], [0], [-1e6], [0.0], [[0.0]])))
-    clip = agent.online[-1].bias.grad.sum() * agent.value_scale.unit
-    assert clip == pytest.approx(10 * reward, rel=1e-3)
+@pytest.mark.parametrize("reward", [1, 1e6])
+def test_by_default_neither_the_error_nor_the_gradient_is_clipped(script, reward):
+    scalar = dict(distributional=False, dueling=False) if script is rainbow else {}
+    agent = agent_of(script, script.Args(device="cpu", **scalar), Discrete(2))
+    batch = [[0.0]], [0], [-1e3 * reward], [0.0], [[0.0]], *([[1.0]] if scalar else [])
+    agent.learn(*map(torch.tensor, batch))
+    bias = agent.online.advantage.output.bias if scalar else agent.online[-1].bias
+    assert bias.grad[0] == pytest.approx(1e3 * reward, rel=0.01)
+
+
+def test_game_presets_keep_their_papers_clips_and_exploration(script):
+    for preset in script.PRESETS.keys() - {"vector"}:
+        args = script.Args(preset=preset)
+        assert (args.huber_delta, args.max_grad_norm, args.max_hold) == (1, 10, 1)
+        assert getattr(args, "noisy_e", 0) == 0
 
 
 def test_gradient_is_clipped(train):
@@ -115,6 +122,24 @@ def test_share_of_random_actions_is_epsilon(script, train, apex, epsilons):
     assert (2 * changed.float().mean(0)).tolist() == pytest.approx(epsilons, abs=0.06)
 
 
+@pytest.mark.parametrize("max_hold, shares", [(10_000, [0.608, 0.152]), (2, [0.608, 0.392])])
+def test_random_action_is_held_for_a_zeta_distributed_time(script, max_hold, shares):
+    """P(n) is n⁻² / ζ(2)."""
+    agent = agent_of(script, script.Args(device="cpu", max_hold=max_hold), Discrete(50))
+    script.seed_process(0)
+    holds = [[] for _ in range(3000)]
+    first, lengths = agent.act(torch.zeros(3000, 1), holds=holds), np.array(list(map(len, holds)))
+    assert [np.mean(lengths == left) for left in (0, 1)] == pytest.approx(shares, abs=0.03)
+    repeated = (agent.act(torch.zeros(3000, 1), holds=holds) == first).numpy()
+    assert repeated[lengths > 0].all() and repeated[lengths == 0].mean() < 0.05
+
+
+@pytest.mark.parametrize("length, longest", [(200, range(30, 201)), (1, range(18))])
+def test_training_holds_an_action_but_never_past_its_episode(train, length, longest):
+    train({"lengths": [length]}, total_timesteps=1000, learning_starts=1000)
+    assert max(len(list(run)) for _, run in groupby(probes.opened[0].seen)) in longest
+
+
 def test_actions_that_start_below_zero(script, train):
     run = train({"actions": "from -1", "lengths": [9]}, eval_episodes=1, **greedy(script))
     assert set(probes.opened[0].seen[:16]) == {-1, 0, 1}  # the probe checks the rest itself
@@ -127,15 +152,13 @@ def test_frozen_lake_is_one_hot(train):
 
 
 def test_users_own_images(script, train):
-    kinds = ("picture", "picture, channels first", "picture, float64")
-    plain = dict(eval_episodes=1, norm_obs=False)  # which would take each float on its own
-    runs = [train({"observations": kind, "lengths": [5]}, **plain) for kind in kinds]
+    kinds = ("picture", "picture, channels first")
+    runs = [train({"observations": kind, "lengths": [5]}, eval_episodes=1) for kind in kinds]
     frames = runs[0].experience.frames
     image = script.as_images(torch.from_numpy(frames[:1, None]), runs[0].envs.spaces[0])
     assert (frames.dtype, image.shape[1:]) == (np.uint8, (3, 12, 14))
     assert image[0, :, 0, 0].tolist() == [0, 1, 2]
-    for run in runs[1:]:
-        assert torch.equal(weights(run.folder), weights(runs[0].folder))
+    assert torch.equal(*(weights(run.folder) for run in runs))
 
 
 def test_convolutions_that_do_not_fit(train):

@@ -199,8 +199,13 @@ def test_no_noisy_is_epsilon_greedy(train, spy):
     epsilons = spy(rainbow, "epsilon_at", lambda _, result: result)
     names = train(noisy=False).agent.online.state_dict()
     assert min(epsilons) == pytest.approx(0.05) and not any("_std" in name for name in names)
-    train()
-    assert epsilons[48:] == [1] * 16 + [0] * 32
+
+
+@pytest.mark.parametrize("noisy_e", [0, 0.6])
+def test_beside_the_noise_epsilon_falls_to_zero(noisy_e):
+    args = rainbow.Args(noisy_e=noisy_e)
+    epsilons = [rainbow.epsilon_at(args, now, 0, 1) for now in (999, 25_000, 50_000, 90_000)]
+    assert epsilons == pytest.approx([1, noisy_e / 2, 0, 0])
 
 
 def test_no_dueling_has_one_stream(train, spy):
@@ -229,13 +234,9 @@ def test_each_component_trains_alone(train, kept):
     assert first.grad.any() and last.grad.any()
 
 
-def test_charts_of_the_noise_and_the_priorities(train):
+def test_chart_of_the_noise(train):
     run = train(noisy_std=0.4, hidden_sizes=(16, 16), total_timesteps=20, learning_rate=1e-9)
-    rainbow.measure_scales(run.agent, run.experience)
-    priorities = run.experience.tree.leaves[ready_slots(run.experience)]
-    spread = priorities.std() / priorities.mean()
-    assert run.agent.charts["losses/noise_scale"] == pytest.approx(0.4 / 16**0.5)
-    assert run.agent.charts["losses/priority_spread"] == pytest.approx(spread) and spread > 0
+    assert run.agent.charts["losses/noise_scale"].item() == pytest.approx(0.4 / 16**0.5)
 
 
 def test_atari_preset_has_the_papers_values():

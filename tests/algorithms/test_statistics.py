@@ -1,5 +1,7 @@
 """The Scales section, which all the scripts share: statistics that no single value can move far."""
 
+from math import log
+
 import numpy as np
 import pytest
 import torch
@@ -62,6 +64,39 @@ def test_one_reading_moves_no_statistic_far(odd, spread):
     other.measure(readings)
     assert other.mean.item() == pytest.approx(plain.mean.item(), abs=0.02 * spread)
     assert other.std.item() == pytest.approx(plain.std.item(), rel=0.02)
+
+
+@pytest.mark.parametrize("clip, far", [(None, [5 + log(96), 5 + log(196)]), (10, [10, 10])])
+def test_far_readings_stay_small_and_differ_unless_clipped(clip, far):
+    normalizer = Normalizer((1,), 1.0)
+    normalizer.clip = clip
+    found = normalizer(tensor([-100.0, -5, 0.5, 100, 200])).tolist()
+    assert found == pytest.approx([-far[0], -5, 0.5, *far])
+
+
+def test_constant_has_a_spread_of_about_its_own_size_or_one():
+    normalizer = Normalizer((3,), 1.0)
+    normalizer.clip = None
+    for _ in range(50):
+        normalizer.measure(tensor([[9.8, 0.1, 0]] * 100))
+    assert normalizer(tensor([9.81, 0.1, 1e-6])).tolist() == pytest.approx(
+        [1e-3, 0, 1e-6], abs=5e-5
+    )
+
+
+def test_flag_that_is_long_absent_does_not_grow_in_effect():
+    torch.manual_seed(0)
+    agent = agent_of(ppo_discrete, ppo_discrete.Args(device="cpu"), Discrete(2), features=2)
+
+    def effect(share, rollouts):
+        for _ in range(rollouts):
+            flags = torch.rand(500) < share
+            ppo_discrete.measure_observations(agent, torch.stack([torch.randn(500), flags], 1))
+        on, off = agent.actor(agent.features(tensor([[0.0, 1], [0, 0]])))
+        return (on - off).norm().item()
+
+    before = effect(0.1, 10)
+    assert effect(0, 40) == pytest.approx(before, rel=0.1)
 
 
 def measured(rewards, discounts, scale=None):
@@ -129,7 +164,7 @@ def test_outputs_are_kept_when_inputs_change_units():
     agent = agent_of(ppo_discrete, ppo_discrete.Args(device="cpu"), Discrete(2), features=3)
     early = torch.randn(50, 3)
     early[:, 2] = 4
-    late = early * tensor([3, 0.5, 1]) + tensor([1, -2, 0])
+    late = early * tensor([1.5, 0.5, 1]) + tensor([0.5, -2, 0])  # within the knee
     ppo_discrete.measure_observations(agent, early)
     features = agent.features(late)
     outputs = agent.actor(features), agent.critic(features)

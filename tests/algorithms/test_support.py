@@ -42,7 +42,7 @@ def test_returns_of_any_size_and_sign_are_learned(train, worst, best):
 def test_rare_large_reward_and_the_small_ones_beside_it_are_learned(train):
     moves = [[(1, None), (2, None)], [(100, None), (1, None)]]
     task = partial(Machine, moves, starts=[0] * 19 + [1])
-    assert_learned(train(make_env=task, **FIT | dict(total_timesteps=600)), [1, 0], [2, 100])
+    assert_learned(train(make_env=task, **FIT | dict(total_timesteps=900)), [1, 0], [2, 100])
 
 
 def test_values_far_beyond_a_time_limit_are_learned(train):

@@ -24,6 +24,7 @@ import rainbow
 import sac
 from harness import PPOS, ROOT, charts, checkpoint, one_of_each, only, settings, weights
 from onefile_rl.compile import compiled
+from onefile_rl.workers import in_workers
 
 PROBE = {"lengths": [5], "pays_for_action": True}
 
@@ -347,7 +348,8 @@ def test_second_critic_learns_from_info(edited):
 @one_of_each
 def test_second_critic_learns_from_the_info_of_workers(edited):
     copy = edited(editing.cost_critic)
-    copy.train(env_id="costs:Costly-v0", num_envs=2, async_envs=True)
+    with in_workers(copy.module):
+        copy.train(env_id="costs:Costly-v0", num_envs=2)
     check_cost_critic(copy)
 
 

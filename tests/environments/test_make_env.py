@@ -36,7 +36,7 @@ def test_function_trains_resumes_and_is_evaluated_as_an_id_is(script, train, mak
 
 @one_of_each
 def test_function_works_in_worker_processes(train, make):
-    runs = [train(make_env=lambda: make(), num_envs=2, async_envs=x) for x in (False, True)]
+    runs = [train(make_env=lambda: make(), num_envs=2, workers=x) for x in (False, True)]
     assert torch.equal(*(weights(run.folder) for run in runs))
 
 

@@ -8,12 +8,14 @@ import pytest
 import torch
 
 import dqn
+import odd_numbers
 import ppo_continuous
+import ppo_discrete
 import probes
 import rainbow
 import sac
 from harness import PPOS, is_discrete, only, output, value
-from odd_tasks import Corridor, Cues, Gamble, Glitches
+from odd_tasks import Bet, Corridor, Cues, Gamble, Glitches
 
 REPLAY = dict(total_timesteps=500, learning_starts=300, batch_size=32)
 Q_LEARNING = REPLAY | dict(train_frequency=1, learning_rate=1e-2)
@@ -56,6 +58,37 @@ def test_rare_reward_that_is_real_is_sought_or_avoided(script, train, prize):
     if script not in PPOS:
         longer = dict(total_timesteps=1200, learning_starts=1000, batch_size=256)
     assert success_rate(script, train, partial(Gamble, prize=prize, length=1), **longer) == 1
+
+
+@only(dqn, rainbow)
+def test_bet_with_a_very_rare_loss_is_valued_in_full_by_default(script):
+    given = dict(total_timesteps=12_000, num_envs=8, eval_episodes=0, run_dir="a")
+    script.train(script.Args(**given), make_env=partial(Bet, True))
+    agent = script.load_policy("a").agent
+    outputs = agent.online(torch.zeros(1, 1))
+    values = agent.value_scale.unscaled(outputs) if script is dqn else agent.q_values(outputs)
+    assert values[0].tolist() == [pytest.approx(-2, abs=0.7), pytest.approx(-5, abs=1.5)]
+
+
+@pytest.mark.parametrize(
+    "script, row",
+    [
+        *itertools.product([dqn, ppo_discrete], ["constants", "units"]),
+        (rainbow, "constants"),
+        (ppo_discrete, "spikes"),
+    ],
+    ids=lambda x: getattr(x, "ALGORITHM", x),
+)
+def test_row_of_the_benchmark_is_learned_by_default(script, row):
+    assert odd_numbers.scored(script, odd_numbers.rows(script)[row], seed=1, episodes=20) == "100%"
+
+
+def test_first_measurement_after_init_from_stands_alone(script, train):
+    make = partial(partial, Cues, is_discrete(script))
+    parent = train(make_env=make("price", scale=1000))
+    once = dict(total_timesteps=24) if script in PPOS else {}
+    agent = train(make_env=make("other units"), init_from=parent.folder, **once).agent
+    assert normalizer_of(script, agent).std < 2 and agent.value_scale.std < 2
 
 
 def test_goal_found_late_outranks_values_learned_on_noise(script, train):

@@ -103,6 +103,7 @@ def test_normalizer_has_statistics_for_each_channel(script):
     images = torch.tensor([[0, 100, 7], [2, 200, 7]], dtype=torch.uint8)[..., None, None]
     images = images.expand(2, 3, 4, 5)
     normalizer = script.Normalizer((3, 1, 1), 255.0)
+    normalizer.clip = None
     normalizer.measure(images)
     assert normalizer.mean.flatten().tolist() == [1, 150, 7]
     assert normalizer(images)[:, :, 3, 4].tolist() == [[-1, -1, 0], [1, 1, 0]]

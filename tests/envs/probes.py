@@ -134,7 +134,6 @@ OBSERVATIONS = {
         spaces.Dict(view=THUMBNAIL, count=LINE),
         lambda env: {"view": thumbnail(env), "count": np.float32([env.count])},
     ),
-    "picture, float64": (spaces.Box(0, 255, (12, 14, 3), np.float64), lambda e: picture(e) * 1.0),
 }
 
 

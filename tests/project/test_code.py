@@ -11,7 +11,7 @@ import rainbow
 from harness import PPOS, ROOT, SCRIPTS
 
 # Outside the paper's part, these have a text for each kind of script. The rest have one for all.
-OWN = {"Actions", "choose", "Policy", "FIXED_ON_RESUME", "preset_for", "explore_anew"}
+OWN = {"Actions", "choose", "Policy", "FIXED_ON_RESUME", "preset_for", "start_anew"}
 OWN |= {"OUTPUT_STD", "CONVOLUTIONS", "measure_scales", "allowed_actions"}
 BY_FAMILY = {"winsorized", "ValueScale"}  # Rainbow's count n-step windows, and PPO's chart no Q
 SHARED_IN_THE_PAPER = {"Layered", "polyak_update", "generalized_advantages", "clipped_policy_loss"}

@@ -4,13 +4,14 @@ import itertools
 import multiprocessing
 import os
 import signal
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 import pytest
 import torch._dynamo  # noqa: F401, or each forked process takes seconds to import it, for its optimiser
 
 import probes
 from harness import results, saved_timesteps, settings
+from onefile_rl.workers import in_workers
 
 
 @pytest.fixture
@@ -37,16 +38,17 @@ class Child(multiprocessing.get_context("fork").Process):
 
 
 @pytest.fixture
-def fork(main):
+def fork(script, main):
     """Starts a command line in a copy of this process, which leads a process group of its own."""
     children = []
 
-    def call(values, set_up=lambda: None):
+    def call(values, set_up=lambda: None, workers=False):
         def work():
             os.setsid()
             multiprocessing.set_start_method("fork", force=True)  # so workers keep the spies
             set_up()
-            main(**values)
+            with in_workers(script) if workers else nullcontext():
+                main(**values)
 
         children.append(Child(target=work))
         children[-1].start()

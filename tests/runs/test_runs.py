@@ -38,7 +38,7 @@ def test_same_seed_same_weights_with_or_without_evaluation(train):
 
 @one_of_each
 def test_worker_processes_give_the_same_weights(train):
-    runs = [train(RANDOM, num_envs=2, async_envs=workers) for workers in (False, True)]
+    runs = [train(RANDOM, num_envs=2, workers=workers) for workers in (False, True)]
     assert len(runs[1].envs.vector.unwrapped.processes) == 2
     assert torch.equal(weights(runs[0].folder), weights(runs[1].folder))
 

@@ -67,7 +67,7 @@ def test_closed_terminal_and_slurms_warning_save(command, fork, at_step, name):
 @pytest.mark.parametrize(("name", "code"), [("SIGINT", 130), ("SIGTERM", -signal.SIGTERM)])
 def test_signal_that_reaches_the_workers_too_saves(command, fork, at_step, name, code):
     at_step(30, lambda: os.killpg(0, getattr(signal, name)))  # as a terminal and Slurm do
-    assert fork(command | {"async_envs": True}).status() == code
+    assert fork(command, workers=True).status() == code
     assert saved_timesteps("a") == 29
 
 
@@ -137,7 +137,7 @@ def test_second_signal_ends_an_environment_that_is_blocked(
     command, fork, at_step, arrived, workers
 ):
     at_step(30, lambda: block(arrived))
-    child = fork(command | {"async_envs": workers})
+    child = fork(command, workers=workers)
     assert arrived.wait(60)
     for _ in range(2):
         child.terminate()
@@ -190,7 +190,7 @@ def test_run_outlives_the_reader_of_its_output(
 @only(dqn)
 def test_worker_that_is_killed_ends_the_run_and_keeps_it(command, fork, at_step):
     at_step(30, lambda: signal.raise_signal(signal.SIGKILL))
-    assert fork(command | {"async_envs": True}).status() == 1
+    assert fork(command, workers=True).status() == 1
     assert saved_timesteps("a") == 29
 
 

@@ -18,12 +18,13 @@ import sac
 from harness import ROOT, finish, flags, one_of_each, saved_timesteps, settings, start, weights
 
 LAUNCHER = """
-import json, multiprocessing, pathlib, sys
-method, __file__, *commands = sys.argv[1:]
+import json, multiprocessing, sys
+from onefile_rl import workers
+method, script, *commands = sys.argv[1:]
 multiprocessing.set_start_method(method)
 for command in commands:
-    sys.argv[1:] = json.loads(command)
-    exec(compile(pathlib.Path(__file__).read_bytes(), __file__, "exec"))
+    sys.argv[1:] = [script, *json.loads(command)]
+    workers.main()
 """
 NOT_ON_WINDOWS = {
     os: "fork getpgid getuid killpg sched_getaffinity setsid statvfs sysconf",
@@ -36,12 +37,13 @@ NOT_ON_WINDOWS = {
 def test_workers_that_are_not_forked(script, method, train, tmp_path):
     """Two runs share one launch, which is slow: one that ends well, and one that is refused."""
     shutil.copy(ROOT / "tests/envs/probes.py", tmp_path)
+    copy = shutil.copy(script.__file__, tmp_path / "my copy.py")
     refused = {"fault": "reward", "fault_at": 3}
     commands = [
-        json.dumps(flags(settings(script, probe, run_dir=folder, async_envs=True)))
+        json.dumps(flags(settings(script, probe, run_dir=folder)))
         for folder, probe in {"a": probes.RANDOM, "b": refused}.items()
     ]
-    launch = start("-c", LAUNCHER, method, script.__file__, *commands, cwd=tmp_path)
+    launch = start("-c", LAUNCHER, method, copy, *commands, cwd=tmp_path)
     output = finish(launch, code=1)
     assert torch.equal(weights("a"), weights(train(probes.RANDOM).folder))
     assert "Non-finite reward" in output.partition("error: ")[2]

@@ -114,8 +114,8 @@ def test_bad_setting_is_named_before_anything_is_saved(script, main, kwargs, cha
 
 @only(dqn)
 def test_fleet_in_worker_processes_is_refused(script, train):
-    with pytest.raises(TypeError, match="Fleet"):
-        train(**external(script, num_envs=2, async_envs=True)[1])
+    with pytest.raises(script.RunError, match="vector environment already"):
+        train(**external(script, num_envs=2)[1], workers=True)
 
 
 @one_of_each

@@ -209,7 +209,7 @@ def test_turn_is_one_rollout_of_real_timesteps(name, monkeypatch, capsys):
 def test_odd_numbers_are_scored_by_their_success_rate(monkeypatch, capsys):
     monkeypatch.setitem(odd_numbers.SHORT, "dqn", 50)
     odd_numbers.main(("dqn",), ("price",))
-    assert re.fullmatch(r"\| dqn \| price \| 50 \| \d+% \|\n", capsys.readouterr().out)
+    assert re.fullmatch(r"\| dqn \| price \| \d+% \|\n", capsys.readouterr().out)
 
 
 def test_report_shows_each_seed_and_marks_missing_ones(capsys):

@@ -9,6 +9,7 @@ import pytest
 import ppo_recurrent
 from broken import BREACHES, SOUND, Breaching
 from harness import only
+from odd_tasks import Bet
 from onefile_rl import check
 from onefile_rl.check import findings, random_play
 from planted import Planted
@@ -101,6 +102,12 @@ def test_sound_environment_gets_its_return_and_a_command(command):
     assert words[2:] == [
         *("ppo_continuous", "--env-id", "Planted-v0", "--env-kwargs", '{"fault": "it\'s fine"}')
     ]
+
+
+@pytest.mark.parametrize("discrete, script", [(True, "rainbow"), (False, "sac")])
+def test_very_rare_loss_gets_a_script_that_counts_it(discrete, script):
+    report = check.check(make_env=lambda: Bet(discrete))
+    assert report.command.startswith(script) and "A rare reward, -2500" in str(report)
 
 
 def test_fault_sets_the_status_and_an_exception_keeps_its_traceback(command):

@@ -124,8 +124,8 @@ def held_out(script, probe=None, **evaluation):
 @pytest.mark.parametrize("often, workers", [(0, False), (12, False), (12, True)])
 def test_held_out_arguments_reach_every_evaluation_and_no_training(script, train, often, workers):
     task = held_out(script, eval_env_kwargs={"rewards": [7]})
-    run = train(**task, eval_frequency=often, async_envs=workers, num_envs=2)
-    plain = train({"lengths": [2]}, async_envs=workers, num_envs=2)
+    run = train(**task, eval_frequency=often, workers=workers, num_envs=2)
+    plain = train({"lengths": [2]}, workers=workers, num_envs=2)
     assert torch.equal(weights(run.folder), weights(plain.folder))
     resumed = train(resume=run.folder, total_timesteps=96)
     assert {step.reward for step in run.added + resumed.added} == {1}

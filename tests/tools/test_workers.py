@@ -1,4 +1,4 @@
-"""--async-envs steps each environment in a process of its own."""
+"""onefile-rl-workers steps each environment in a process of its own."""
 
 import multiprocessing
 from pathlib import Path
@@ -27,7 +27,7 @@ from workers import Launcher, Locking, Rendered
 @one_of_each
 def test_workers_draw_their_own_global_random_numbers(script, train):
     def draws(seed):
-        run = train(**habit(script, GlobalDice), num_envs=3, async_envs=True, seed=seed)
+        run = train(**habit(script, GlobalDice), num_envs=3, workers=True, seed=seed)
         numpys, pythons, processes = np.transpose([step.observation for step in run.added[:3]])
         assert len(set(processes)) == 3
         return [*numpys, *pythons]
@@ -39,7 +39,7 @@ def test_workers_draw_their_own_global_random_numbers(script, train):
 
 @only(dqn)
 def test_resumed_workers_do_not_repeat_their_global_random_numbers(script, train):
-    first = train(**habit(script, GlobalDice), async_envs=True, total_timesteps=6)
+    first = train(**habit(script, GlobalDice), workers=True, total_timesteps=6)
     run = train(resume=first.folder, total_timesteps=12)
     numpys = stored(run)[0][:, 0].tolist()
     assert len(set(numpys)) == len(numpys) == 12
@@ -48,26 +48,27 @@ def test_resumed_workers_do_not_repeat_their_global_random_numbers(script, train
 @only(dqn)
 def test_workers_floats_are_never_cast_to_bytes(script, train):
     with pytest.raises(TypeError, match="uint8"):
-        train(**habit(script, Sight, sight="floats as bytes"), num_envs=2, async_envs=True)
+        train(**habit(script, Sight, sight="floats as bytes"), num_envs=2, workers=True)
 
 
 @one_of_each
 def test_worker_may_start_a_process(script, train):
-    run = train(**habit(script, Launcher, lengths=[9]), num_envs=2, async_envs=True)
+    run = train(**habit(script, Launcher, lengths=[9]), num_envs=2, workers=True)
     assert run.results["updates"] > 0
 
 
 @only(ppo_continuous)
 def test_workers_give_large_images_beside_two_threads(script, tmp_path):
-    workers = dict(num_envs=2, async_envs=True, threads=2, run_dir=tmp_path)
+    workers = dict(num_envs=2, threads=2, run_dir=tmp_path)
     words = flags(settings(script, **habit(script, Rendered), **workers, **one_step(script, 8)))
-    finish(start(script.__file__, *words, cwd=ROOT / "tests/envs"))  # apart, as it might hang
+    tool = ["-m", "onefile_rl.workers", script.__file__]
+    finish(start(*tool, *words, cwd=ROOT / "tests/envs"))  # apart, as it might hang
     assert results(tmp_path)["updates"] > 0
 
 
 @one_of_each
 def test_every_environment_is_closed_after_an_exception_from_on_evaluation(script, train):
-    workers = dict(num_envs=2, async_envs=True, eval_episodes=1, eval_frequency=10)
+    workers = dict(num_envs=2, workers=True, eval_episodes=1, eval_frequency=10)
     with pytest.raises(ZeroDivisionError):
         train(**habit(script, Locking), **workers, on_evaluation=lambda *_: 1 / 0)
     assert not list(Path().glob("*.open")) and len(list(Path().glob("*.closed"))) >= 3
