@@ -143,7 +143,6 @@ class Args(metaclass=Layered):
     run_dir: str | None = None  # default: runs/{env}__{script}__{seed}__{time}
     resume: str | None = None  # carry on the run in this folder; flags given beside it win
     same_task: bool = False  # with --resume: a new --env-id or --env-kwargs is still the same task
-    auto_resume: bool = False  # with --run-dir: start the run, carry it on, or find it finished
     init_from: str | None = None  # start a new run from this folder's policy, and its settings
     evaluate: str | None = None  # score the policy in this folder
     eval_episodes: int = 10  # episodes of each kind in an evaluation; 0 for no evaluation
@@ -281,7 +280,8 @@ class Agent(nn.Module):
         for env, hold in enumerate(holds):
             epsilon = 0 if deterministic else epsilon_at(args, self.timesteps, env, len(holds))
             if not hold and torch.rand(()) < epsilon:
-                hold += [torch.rand(self.action_count)] * min(np.random.zipf(2), args.max_hold)
+                length = min(np.random.zipf(2 / epsilon), args.max_hold)  # μ is 2 at first
+                hold += [torch.rand(self.action_count)] * length
         if all(holds):  # no need to ask the network
             qs = torch.empty(len(holds), self.action_count)
         else:
@@ -795,7 +795,7 @@ def say(*words: Any) -> None:
 
 # ---- Filling and checking the settings -----------------------------------------------------------
 
-NOT_SAVED = "run_dir resume auto_resume same_task evaluate device".split()
+NOT_SAVED = "run_dir resume same_task evaluate device".split()
 RANGES = {  # by the ends of the settings' names
     r"(gamma|lambda|tau|beta1?|_e|fraction|exponent)$": (0, 1),
     r"(size|steps|n_step|envs|batches|epochs|stack|length|threads|[nk]_frequency)$": (1, 1e30),
@@ -820,8 +820,6 @@ def merged(old: Any, new: Any) -> Any:
 
 def settings_for(kind: Any, given: dict) -> dict:
     # What is given wins, then the settings of a run being opened, and then the preset.
-    if given.get("auto_resume") and Path(given["run_dir"], "checkpoint.pt").expanduser().exists():
-        given["resume"] = given["run_dir"]
     if folder := given.get("resume") or given.get("evaluate") or given.get("init_from"):
         saved = load(folder, "checkpoint.pt" if given.get("resume") else "policy.pt")["args"]
         if given.get("env_id") not in (None, saved["env_id"]) and not given.get("same_task"):
@@ -1319,9 +1317,13 @@ def started(args: Args, kind: Any, on_evaluation: Any, make: Any) -> Iterator:
             experience.load_state_dict(saved["experience"])
             torch.set_rng_state(saved["random"].clone())
         else:
-            agent.results = dict(global_step=0, train_seconds=0, longest_episode=0, evaluations=[])
+            agent.results = dict(
+                global_step=0, train_seconds=0, longest_episode=0, evaluations=[], history=[]
+            )
             if args.init_from:
                 start_anew(agent)
+        if saved["args"] and now < args.total_timesteps:  # the settings so far, or a parent's
+            agent.results["history"].append(saved["args"] | {"until": now})
         del saved  # Windows cannot replace a file that is mapped
         source = Path(__file__).read_bytes()
         if source not in map(Path.read_bytes, folder.glob("script*.py")):

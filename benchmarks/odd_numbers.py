@@ -1,6 +1,6 @@
 """Trains each script, at its default settings, on the tasks of odd_tasks.py.
 
-python benchmarks/odd_numbers.py --scripts dqn sac
+python -m benchmarks.odd_numbers --scripts dqn sac
 """
 
 import contextlib
@@ -16,8 +16,9 @@ from typing import Any
 import numpy as np
 import tyro
 
-from odd_tasks import Bet, Corridor, Cues, Gamble, Glitches, Inventory
 from onefile_rl.evaluate import evaluate
+
+from .odd_tasks import Bet, Corridor, Cues, Gamble, Glitches, Inventory
 
 SCRIPTS = ("dqn", "rainbow", "sac", "ppo_continuous", "ppo_discrete", "ppo_recurrent")
 CONTINUOUS = ("sac", "ppo_continuous")

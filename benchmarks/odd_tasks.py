@@ -80,6 +80,8 @@ class Cues(Task):
 
     def step(self, action: Any) -> Step:
         merit = 1 - abs(self.cue - self.lean(action))
+        if self.blind and self.shown == "spikes":  # there is nothing to choose
+            merit = 0.5
         self.misses += merit < 0.8 and not self.blind
         self.steps += 1
         reward, over = 2 * merit * self.scale - self.cost, self.steps == self.length

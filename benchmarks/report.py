@@ -1,91 +1,101 @@
-"""Makes the learning tables and plots from the CSV files that learn.py records.
+"""Records the finished runs of each suite in results/, and makes its table and figure.
 
-python benchmarks/report.py
+onefile-rl-sweep benchmarks/suites/classic.toml
+python -m benchmarks.report
 """
 
-import csv
-import re
 import sys
-from dataclasses import replace
+from math import isfinite
 from pathlib import Path
 
 import numpy as np
 import tyro
 
 from onefile_rl.compare.groups import Group, by_task
-from onefile_rl.compare.plots import draw
-from onefile_rl.compare.runs import Run
+from onefile_rl.compare.plots import draw_figure
+from onefile_rl.compare.runs import Run, read
 from onefile_rl.compare.tables import table
-from record import commits_in
-from suites import ABLATIONS, RESULTS, SUITES, Setup
+from onefile_rl.sweep.study import study_at
+
+from .records import RESULTS, Row, commits_of, provenance, publish, read_rows, write_rows
+
+SUITES = {path.stem: path for path in sorted(RESULTS.with_name("suites").glob("*.toml"))}
+FIGURES = ["deterministic", "stochastic", "train_seconds"]
+COLUMNS = ["task", "run", "seed", "timesteps", *FIGURES, "commit", "versions", "curve"]
 
 
-def read_result(path: Path) -> Run:
-    if not path.exists():
-        return Run(note="not run")
-    try:
-        (row,) = csv.DictReader(path.read_text("utf-8-sig").splitlines())
-        return Run(
-            deterministic=float(row["deterministic"]),
-            stochastic=float(row["stochastic"]),
-            seconds=float(row["train_seconds"]),
-            curve=np.array(row["curve"].split(), float),
-        )
-    except (ValueError, KeyError, TypeError, AttributeError):
-        sys.exit(f"{path} is damaged. Delete it, and learn.py will write it again.")
+def finished_in(folder: Path, commit: str) -> list[Row]:
+    """From TASK/RUN/seed=N, which is where a sweep puts a run, and where a peer's may be put."""
+    rows = []
+    for file in sorted(folder.glob("*/*/seed=*/results.json")):
+        run = read(file.parent)
+        if isfinite(run.deterministic):
+            settings = run.settings
+            made_by = provenance(settings["algorithm"], list(run.folder.glob("script*.py")), commit)
+            values = [*file.parts[-4:-2], settings["seed"], settings["total_timesteps"]]
+            values += [round(run.deterministic, 2), round(run.stochastic, 2), round(run.seconds)]
+            values += [*made_by.values(), " ".join(f"{x:.5g}" for x in run.curve)]
+            rows.append(dict(zip(COLUMNS, map(str, values), strict=True)))
+    return rows
 
 
-def files_of(setup: Setup, results: Path) -> list[Path]:
-    return [results / f"{setup.name(1 + i)}.csv" for i in range(setup.seeds)]
+def joined(old: list[Row], new: list[Row]) -> list[Row]:
+    """A new row replaces its own seed's, and every seed's of another commit."""
+    commits = {(row["task"], row["run"]): row["commit"] for row in new}
+    kept = [x for x in old if commits.get((x["task"], x["run"]), x["commit"]) == x["commit"]]
+    return list({(row["task"], row["run"], row["seed"]): row for row in kept + new}.values())
 
 
-def load(setup: Setup, results: Path) -> Group:
-    runs = [read_result(file) for file in files_of(setup, results)]
-    return Group(setup.task, setup.label, setup.timesteps, runs)
+def experiments(suite: str, rows: list[Row]) -> list[list[Row]]:
+    """The seeds of each, in the order of the suite's file. A peer is not in it, and comes last."""
+    study = study_at(SUITES[suite])
+    tasks = dict.fromkeys([*study.tasks, *(row["task"] for row in rows)])
+    labels = dict.fromkeys([*study.variants, *(row["run"] for row in rows)])
+    rows = sorted(rows, key=lambda row: int(row["seed"]))
+    found = [[x for x in rows if (x["task"], x["run"]) == (a, b)] for a in tasks for b in labels]
+    return [seeds for seeds in found if seeds]
 
 
-def table_of(setups: list[Setup], results: Path) -> str:
+def group_of(seeds: list[Row]) -> Group:
+    runs = []
+    for row in seeds:
+        deterministic, stochastic, seconds = (float(row[name]) for name in FIGURES)
+        curve = np.array(row["curve"].split(), float)
+        runs.append(Run(deterministic, stochastic, seconds=seconds, curve=curve))
+    return Group(seeds[0]["task"], seeds[0]["run"], int(seeds[0]["timesteps"]), runs)
+
+
+def table_of(suite: str, rows: list[Row]) -> str:
     """The comparing tool's table, with one more column, of the commits that made each row."""
-    lines = table([load(setup, results) for setup in setups]).splitlines()
-    cells = ["Commit", "---", *(commits_in(files_of(setup, results)) for setup in setups)]
+    found = experiments(suite, rows)
+    lines = table(list(map(group_of, found))).splitlines()
+    cells = ["Commit", "---", *map(commits_of, found)]
     return "".join(f"{line} {cell} |\n" for line, cell in zip(lines, cells, strict=True))
 
 
-def panels(suite: list[Group]) -> dict[str, list[Group]]:
-    """A panel for each task or, in an ablation, for each component beside the whole."""
-    ran = [replace(x, runs=[run for run in x.runs if not run.note]) for x in suite]
-    ran = sorted((x for x in ran if x.runs), key=lambda x: x.label != "Rainbow")
-    if any(x.label in ABLATIONS for x in suite):
-        whole = [x for x in ran if x.label not in ABLATIONS]
-        parts = [x for x in ran if x.label in ABLATIONS]
-        return {f"{x.task.split('/')[-1]}: {x.label}": [*whole, x] for x in parts}
-    return by_task(ran)
-
-
-def main(results: Path = RESULTS) -> None:
-    """Print each suite's table, and save its plot among the results.
-
-    The project's own results also replace the tables in benchmarks/README.md.
+def main(
+    suites: tyro.conf.Positional[tuple[str, ...]] = tuple(SUITES),
+    runs: Path = Path("runs"),
+    results: Path = RESULTS,
+    commit: str = "HEAD",
+) -> None:
+    """Print each suite's table, and save its rows and its figure.
 
     Args:
-        results: the folder that learn.py wrote to
+        suites: names of files in benchmarks/suites
+        runs: the folder above those of the suites' runs
+        results: where to keep them. The project's own also replace the tables in its README.md
+        commit: that made the runs
     """
-    suites = {name: [load(setup, results) for setup in SUITES[name]] for name in SUITES}
-    tables = {}
-    for name, suite in suites.items():
-        if titled := panels(suite):
-            draw(titled, results / f"{name}.png")
-            tables[name] = table_of(SUITES[name], results)
-            print(f"{name}, plotted in {results / name}.png\n\n{tables[name]}")
-    if not tables:
-        sys.exit(f"{results} holds no results. Make some with learn.py.")
-    if results.resolve() == RESULTS:
-        readme = RESULTS.parent / "README.md"
-        text = readme.read_text("utf-8")
-        for name, made in tables.items():
-            place = rf"(?<=<!-- {name} -->\n).*?(?=<!-- end -->)"
-            text = re.sub(place, made, text, count=1, flags=re.DOTALL)
-        readme.write_text(text, "utf-8")
+    if set(suites) - set(SUITES):
+        sys.exit(f"The suites are {', '.join(SUITES)}.")
+    for suite in suites:
+        file = results / f"{suite}.csv"
+        if rows := joined(read_rows(file, COLUMNS), finished_in(runs / suite, commit)):
+            found = experiments(suite, rows)
+            write_rows(file, [row for seeds in found for row in seeds])
+            draw_figure(by_task(list(map(group_of, found))), file.with_suffix(".png"))
+            publish(suite, table_of(suite, rows), results)
 
 
 if __name__ == "__main__":

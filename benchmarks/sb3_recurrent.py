@@ -1,6 +1,7 @@
 """Trains sb3-contrib's RecurrentPPO, and leaves a run folder that reads like a script's.
 
-python benchmarks/sb3_recurrent.py --env-id ID --total-timesteps 100000 --run-dir runs/peer
+python -m benchmarks.sb3_recurrent --env-id ID --total-timesteps 100000 --seed 1 \\
+    --run-dir "runs/memory/TASK/SB3 RecurrentPPO/seed=1"
 """
 
 import json
@@ -52,7 +53,6 @@ def main(
     run_dir: Path,
     seed: int = 1,
     eval_episodes: int = 10,
-    auto_resume: bool = False,
 ) -> None:
     """Train and evaluate. Nothing is saved until the end, so a stopped run starts again.
 
@@ -62,13 +62,9 @@ def main(
         run_dir: gets args.json, results.json and the training episodes' charts
         seed: of the networks and the training environments
         eval_episodes: episodes of each kind in the evaluation
-        auto_resume: do nothing if the run is finished
     """
     if (run_dir / "results.json").exists():
-        if auto_resume:
-            return
         sys.exit(f"error: {run_dir} already holds a run. Give another --run-dir.")
-    sys.path.append(str(Path(__file__).resolve().parents[1]))  # a script finds modules there too
     torch.set_num_threads(1)
     with gym.make(env_id) as env:
         zoo = dict(PENDULUM if isinstance(env.action_space, gym.spaces.Box) else CARTPOLE)

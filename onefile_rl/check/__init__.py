@@ -24,6 +24,7 @@ from ..spaces import is_bounded, parts_of
 from . import findings
 from .building import build
 from .contract import Refused
+from .costs import costs
 from .findings import Finding
 from .random_play import Episode, Player
 
@@ -36,6 +37,7 @@ class Report:
     findings: list[Finding]
     summary: str = ""
     command: str = ""  # to train with
+    costs: str = ""  # of that command, in time and memory
 
     @property
     def passed(self) -> bool:
@@ -47,8 +49,7 @@ class Report:
             text = f"{'FAULT' if finding.is_fault else 'note'}: {finding.text} {finding.remedy}"
             paragraphs.append(textwrap.fill(text, 100, subsequent_indent="  "))
         paragraphs = paragraphs or ["No fault was found."]
-        if self.summary:
-            paragraphs.append(self.summary)
+        paragraphs += [textwrap.fill(text, 100) for text in (self.summary, self.costs) if text]
         if self.passed:
             paragraphs.append(f"To train: {self.command}")
         return "\n\n".join(paragraphs)
@@ -78,7 +79,11 @@ def check(
             player = Player(env)
             report, episodes = examine(player, seconds)
             script = script_for(player, episodes)
+            if env_id in HIDDEN_VELOCITIES:  # which only that script has
+                script = "ppo_recurrent"
             report.command = command_for(script, player, None if make_env else env_id, env_kwargs)
+            if report.passed:
+                report.costs = costs(script, player, None if make_env else env_id)
         except Refused as error:
             remedy = "The scripts would stop here, so put this right first."
             report = Report([Finding(str(error), remedy, is_fault=True)])
@@ -103,6 +108,7 @@ def examine(player: Player, seconds: float) -> tuple[Report, list[Episode]]:
         *findings.endings(player, episodes),
         *findings.observations(player, episodes),
         *findings.rewards(episodes),
+        *findings.reseeding(player, started + 0.8 * seconds),
         *findings.repeats(player, episodes, started + seconds),
         *findings.gymnasiums_own(player),
     ]
@@ -130,8 +136,6 @@ def command_for(
     if env_id is None:
         settings = "action_masks=True" if player.has_masks else ""
         return f"{script}.train({script}.Args({settings}), make_env=make_env)"
-    if env_id in HIDDEN_VELOCITIES:  # which only that script has
-        script = "ppo_recurrent"
     words = ["python", "-m", script, "--env-id", env_id]
     if env_kwargs:
         words += ["--env-kwargs", json.dumps(env_kwargs, default=repr)]
@@ -148,13 +152,17 @@ def command(
 ) -> None:
     """Play an environment at random, and report what looks wrong, and the command to train with.
 
-    These are faults, and exit with 1: an exception, a time limit that is reported as `terminated`,
-    and whatever would stop a script, such as a non-finite value, an observation of the wrong shape
-    or dtype, Gym's old reset or step, a bad action mask, or an `info` that cannot be batched.
+    It also says about how long that command would take here, and how large a replay would be.
 
-    These are notes: an episode that never ends, a seed that does not repeat, a reused array, values
-    outside the space, constant features, outliers, rewards that are constant or very rare, actions
-    that change nothing, and what gymnasium's own checker finds.
+    These are faults, and exit with 1: an exception, a time limit that is also `terminated`, a reset
+    that repeats one episode, and whatever would stop a script, such as a non-finite value, an
+    observation of the wrong shape or dtype, Gym's old reset or step, a bad action mask, or an
+    `info` that cannot be batched.
+
+    These are notes: episodes that all terminate at one step, as at a time limit or a wall, flags
+    that look swapped, an episode that never ends, a seed that does not repeat, a reused array, an
+    edited action, values outside the space, constant features, outliers, rewards that are constant
+    or very rare, actions that change nothing, and what gymnasium's own checker finds.
 
     Args:
         env_id: a gymnasium id; module:Name-v0 finds module.py in this folder

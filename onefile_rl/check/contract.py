@@ -47,7 +47,7 @@ def read_spaces(env: gym.Env) -> tuple[Any, Any]:
     return env.observation_space, env.action_space
 
 
-def reset(env: gym.Env, seed: int) -> tuple[Any, Mapping]:
+def reset(env: gym.Env, seed: int | None) -> tuple[Any, Mapping]:
     try:
         outcome: Any = env.reset(seed=seed)
     except TypeError as error:
@@ -86,7 +86,10 @@ def read_reward(reward: Any) -> float:
     try:
         return float(np.asarray(reward).item())
     except (TypeError, ValueError) as error:
-        raise Refused(f"A reward must be one number, not {reward!r}.") from error
+        message = f"A reward must be one number, not {reward!r}."
+        if isinstance(reward, list | tuple | np.ndarray):
+            message += " Weigh a vector's parts into one, as mo-gymnasium's LinearReward does."
+        raise Refused(message) from error
 
 
 def read_flag(name: str, flag: Any) -> bool:
@@ -97,6 +100,8 @@ def read_flag(name: str, flag: Any) -> bool:
 
 def read_observation(space: Any, value: Any) -> list:
     """Its innermost parts, each in its own space's dtype. A Box's bounds may be overshot."""
+    if value is None:
+        raise not_in(space, "it is None. At an ending too, return the true last observation")
     if isinstance(space, spaces.Dict):
         if not (isinstance(value, dict) and value.keys() == space.keys()):
             found = f"has the keys {list(value)}" if isinstance(value, dict) else "is no dict"

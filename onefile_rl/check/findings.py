@@ -33,10 +33,20 @@ def endings(player: Player, episodes: list[Episode]) -> Iterator[Finding]:
         steps = max(endless or [len(episode.rewards) for episode in episodes])
         remedy = "Register it with max_episode_steps, or return truncated=True at a time limit."
         yield Finding(f"An episode had not ended after {steps:,} steps.", remedy)
-    lengths = Counter(len(episode.rewards) for episode in episodes if episode.ended)
+    ended = [episode for episode in episodes if episode.ended and not episode.is_lost]
+    lengths = Counter(len(episode.rewards) for episode in ended)
+    if len(lengths) > 2 and not any(episode.terminated for episode in ended):
+        text = (
+            f"Episodes are `truncated` at {len(lengths)} different steps, and never `terminated`."
+        )
+        remedy = (
+            "If a fall or a goal ends them, the two flags are swapped: `step` returns terminated "
+            "first, and truncated is only for a time limit."
+        )
+        yield Finding(text, remedy)
     limit = max(lengths, default=0)
-    longest = [episode for episode in episodes if episode.ended and len(episode.rewards) == limit]
-    # Episodes that end for a reason thin out. At a time limit, they pile up.
+    longest = [episode for episode in ended if len(episode.rewards) == limit]
+    # Episodes that end for a reason thin out. At a time limit they pile up, as they do at a wall.
     piled_up = limit >= 5 and len(longest) >= 3 + 4 * lengths[limit - 1]
     if not (piled_up and all(episode.terminated for episode in longest)):
         return
@@ -44,12 +54,18 @@ def endings(player: Player, episodes: list[Episode]) -> Iterator[Finding]:
     if observes_time(longest):
         remedy = "That is right if the task itself ends then. If not, return it as `truncated`."
         yield Finding(f"{text}, and the observation tells the time.", remedy)
-    else:
+    elif all(episode.truncated for episode in longest):  # so it says itself that the time is up
         remedy = (
             "Return truncated=True and terminated=False there. Or, if the task itself ends then, "
             "put the time left in the observation."
         )
         yield Finding(f"{text}: a time limit, which the agent cannot see coming.", remedy, True)
+    else:
+        remedy = (
+            "If it is a death that better play avoids, that is right. If it is a time limit, it is "
+            "a fault that spoils every value: return truncated=True and terminated=False there."
+        )
+        yield Finding(f"{text}, and random play cannot tell why.", remedy)
 
 
 def observes_time(episodes: list[Episode]) -> bool:
@@ -63,6 +79,9 @@ def observations(player: Player, episodes: list[Episode]) -> Iterator[Finding]:
     if player.reuses_array:
         remedy = "The scripts copy it, but other code may not. Return a copy."
         yield Finding("`step` changes the array that it returned before: it is reused.", remedy)
+    if player.edits_action:
+        remedy = "The scripts give it a copy, but other code may not. Edit a copy of your own."
+        yield Finding("`step` edits its action in place.", remedy)
     if player.outside:
         value, space = player.outside
         remedy = "The scripts allow that. If it is no slip, widen the bounds."
@@ -116,20 +135,25 @@ def rewards(episodes: list[Episode]) -> Iterator[Finding]:
 
 
 def rare_reward(episodes: list[Episode]) -> float | None:
-    """The farthest reward, if it is over 100 times as large as all but 1% of them."""
+    """The farthest reward, if under one episode in 20 has any 100 times the size of most."""
     paid = np.concatenate([episode.rewards for episode in episodes])
-    sizes = abs(paid)
-    usual = np.quantile(sizes, 0.99, method="lower")
-    if 0 < 100 * usual < sizes.max():  # beside zeros alone, it is only a sparse reward
-        return float(paid[sizes.argmax()])
+    large = 100 * np.quantile(abs(paid), 0.99, method="lower")
+    share = np.mean([np.abs(episode.rewards).max() > large for episode in episodes])
+    if large and 0 < share < 1 / 20:  # beside zeros alone, it is only a sparse reward
+        return float(paid[abs(paid).argmax()])
     return None
 
 
 def repeats(player: Player, episodes: list[Episode], deadline: float) -> Iterator[Finding]:
-    """Replays the first episodes: as they were, and then with each part of the action changed."""
+    """Replays some episodes: as they were, and then with each part of the action changed."""
     scripts = [(seed, episode.actions[:200]) for seed, episode in enumerate(episodes[:20])]
     while len(scripts) > 1 and sum(len(actions) for _, actions in scripts) > 400:
         scripts.pop()
+    # If few actions pay, only an episode that met one can show that they matter.
+    usual = np.median(np.concatenate([episode.rewards for episode in episodes]))
+    surprises = [abs(np.array(episode.rewards) - usual) for episode in episodes]
+    rarest = int(np.argmax([surprise.max() for surprise in surprises]))
+    scripts.append((rarest, episodes[rarest].actions[: 1 + surprises[rarest].argmax()]))
     firsts = [player.play(seed, deadline, actions) for seed, actions in scripts]
 
     def unchanged(change: Any) -> bool:
@@ -154,6 +178,21 @@ def repeats(player: Player, episodes: list[Episode], deadline: float) -> Iterato
             yield Finding(f"These parts of the action change nothing: {listed(idle)}.", remedy)
 
 
+def reseeding(player: Player, deadline: float) -> Iterator[Finding]:
+    """Training gives `reset` a seed once. After that, its episodes must still differ."""
+    seeded = []
+    for seed in range(20):
+        first, second, third = (player.play_alike(x, deadline, 30) for x in (seed, None, None))
+        if time.monotonic() > deadline or not second.matches(third):
+            return
+        seeded.append(first)
+    # With one start far likelier than the rest, those pairs could have matched by chance.
+    if max(sum(map(episode.matches, seeded)) for episode in seeded) <= 15:
+        text = "With no seed, `reset` repeats an episode, so training would see only that one."
+        remedy = "Call super().reset(seed=seed), and seed nothing again when seed is None."
+        yield Finding(text, remedy, is_fault=True)
+
+
 def redrawn(space: Any, action: np.ndarray, index: int) -> np.ndarray:
     changed = action.copy()
     changed.flat[index] = space.sample().flat[index]
@@ -169,8 +208,11 @@ def gymnasiums_own(player: Player) -> Iterator[Finding]:
         except Exception as error:  # random play has passed, so this would not stop a run
             complaints = [str(error)]
     complaints += [str(warning.message) for warning in caught]
-    # The scripts scale both spaces, so these are no matter.
-    harmless = ("infinity", "symmetric and normalized", "environment has not been registered")
+    # The scripts scale both spaces, and random play has judged the bounds and the rewards.
+    harmless = ["infinity", "symmetric and normalized", "environment has not been registered"]
+    harmless += ["not within the observation space", "The reward returned by"]
+    if player.edits_action:  # it takes that for a seed that does not repeat
+        harmless += ["Deterministic step"]
     for complaint in dict.fromkeys(complaints):
         if not any(words in complaint for words in harmless):
             plain = complaint.replace("\x1b[33mWARN: ", "").replace("\x1b[0m", "")

@@ -9,6 +9,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
+from gymnasium.utils.env_checker import data_equivalence
 
 from ..spaces import choices_in, parts_of
 from . import contract
@@ -24,6 +25,7 @@ class Episode:
     rewards: list[float] = field(default_factory=list)
     terminated: bool = False
     truncated: bool = False
+    is_lost: bool = False  # its last step was discarded
 
     @property
     def ended(self) -> bool:
@@ -49,21 +51,32 @@ class Player:
         self.has_masks: bool | None = None  # until the first reset
         self.outside: Any = None  # the first observation that was not in its space
         self.reuses_array = False
+        self.edits_action = False
+        self.example: tuple = ()  # an observation and any mask, as `reset` gave them
         self.step_seconds = 0.0
         self.steps = 0
 
-    def play(self, seed: int, deadline: float, actions: Iterable | None = None) -> Episode:
-        """One episode, of these actions or else of random ones."""
+    def play_alike(self, seed: int | None, deadline: float, steps: int) -> Episode:
+        """The start of an episode, with random actions that are drawn alike at each call."""
+        self.action_space.seed(0)
+        self.random = np.random.default_rng(0)
+        return self.play(seed, deadline, [None] * steps)
+
+    def play(self, seed: int | None, deadline: float, actions: Iterable | None = None) -> Episode:
+        """One episode, of these actions. Each None, or no list at all, is a random one."""
         observation, info = contract.reset(self.env, seed)
+        self.example = self.example or copy.deepcopy((observation, info.get("action_mask")))
         self.infos.add(info)
         episode = Episode([self.read(observation)])
         allowed = self.allowed_by(info)
         for action in [None] * LONGEST if actions is None else actions:
             if action is None:
                 action = self.draw(allowed)
+            given = copy.deepcopy(action)  # so that a replay has the action as it was
             before, started = observation, time.perf_counter()
-            outcome = contract.step(self.env, action)
+            outcome = contract.step(self.env, given)
             self.step_seconds += time.perf_counter() - started
+            self.edits_action |= not data_equivalence(given, action, exact=True)
             self.steps += 1
             observation, reward, episode.terminated, episode.truncated, info = outcome
             self.infos.add(info)
@@ -72,7 +85,7 @@ class Player:
                 contract.read_observation(self.observation_space, observation)
                 episode.rewards.append(0.0)
                 episode.features.append(episode.features[-1])
-                episode.terminated, episode.truncated = False, True
+                episode.terminated, episode.truncated, episode.is_lost = False, True, True
                 break
             episode.rewards.append(reward)
             episode.features.append(self.read(observation))
@@ -112,6 +125,8 @@ class Player:
         for part, value in zip(self.parts, values):
             if self.outside is None and isinstance(part, spaces.Box):
                 beyond = (value < part.low) | (value > part.high)
+                if beyond.any():
+                    beyond &= ~np.isclose(value, value.clip(part.low, part.high))  # by rounding
                 if beyond.any():
                     self.outside = (value[beyond][0], part)
         return features[self.kept]

@@ -16,57 +16,68 @@ import tyro
 from ..scripts import ToolError
 from .baselines import baseline_groups, parse
 from .groups import Group, by_task, grouped, ranked
-from .plots import draw
+from .plots import draw_figure
 from .runs import UNNAMED, Run, find, is_stale, read
-from .tables import table, table_over_tasks, write_csv
+from .tables import table, table_of_differences, table_over_tasks, write_csv
+
+Named = str | Path | tuple[str, Path]  # a folder, NAME=FOLDER, or the two apart
 
 
 def compare(
-    run_dirs: Sequence[str | Path],
+    run_dirs: Sequence[Named],
     plot: str | Path | None = None,
     csv: str | Path | None = None,
     baselines: dict[str, float | Callable] | None = None,
     make_env: Callable | None = None,
+    draw: Sequence[str] = (),
 ) -> list[Group]:
     """As the command. `make_env` builds the environment for a baseline, where no id can."""
     if plot and not importlib.util.find_spec("matplotlib"):
         raise ToolError("--plot needs the plot extra: pip install matplotlib")
-    groups = grouped(gather(run_dirs))
+    if draw and not plot:
+        raise ToolError("--draw chooses the panels of a figure, so give --plot FILE too.")
+    groups = grouped(gather(run_dirs, draw))
     rules = []
     for key, baseline in (baselines or {}).items():
         rules += baseline_groups(groups, key, baseline, make_env)
     everything = ranked(groups + rules)
     print(table(everything))
-    if overall := table_over_tasks(everything):
-        print(overall)
+    for further in (table_of_differences(everything), table_over_tasks(everything)):
+        if further:
+            print(further)
     for group in groups:
         describe(group)
     for rule in rules:
         if cut := rule.runs[0].cut:
             print(f"warning: {rule.task}, {rule.label} had {cut} of its episodes cut short.")
-    if plot:
-        path = Path(plot) if Path(plot).suffix else Path(f"{plot}.png")
-        save(path, lambda path: draw(by_task(everything), path))
     if csv:
         save(Path(csv), lambda path: write_csv(everything, path))
+    if plot:
+        path = Path(plot) if Path(plot).suffix else Path(f"{plot}.png")
+        save(path, lambda path: draw_figure(by_task(everything), path, draw))
     return everything
 
 
-def gather(run_dirs: Sequence[str | Path]) -> list[Run]:
-    """Each run once. A folder may have a name before it, as NAME=FOLDER."""
+def named(given: Named) -> tuple[str, Path]:
+    if isinstance(given, tuple):
+        return given
+    if "=" in str(given) and not Path(given).expanduser().exists():
+        name, _, rest = str(given).partition("=")
+        return name, Path(rest).expanduser()
+    return "", Path(given).expanduser()
+
+
+def gather(run_dirs: Sequence[Named], charts: Sequence[str] = ()) -> list[Run]:
+    """Each run once."""
     if not run_dirs:
         raise ToolError("give one or more run folders, or a folder above some.")
     runs: dict[Path, Run] = {}
-    for given in map(str, run_dirs):
-        name, folder = "", Path(given).expanduser()
-        if "=" in given and not folder.exists():
-            name, _, rest = given.partition("=")
-            folder = Path(rest).expanduser()
+    for name, folder in map(named, run_dirs):
         found = find(folder)
         if not found and not (folder.is_file() and len(run_dirs) > 1):  # runs/* may match a plot
             raise ToolError(f"{folder} holds no run. Give a --run-dir, or a folder above some.")
         for place in found:
-            run = runs.setdefault(place.resolve(), read(place))
+            run = runs.setdefault(place.resolve(), read(place, charts))
             run.name = name or run.name
     if not runs:
         raise ToolError("these are files. Give a --run-dir, or a folder above some.")
@@ -116,17 +127,23 @@ def command(
     baseline: Annotated[
         tyro.conf.UseAppendAction[tuple[str, ...]], tyro.conf.arg(metavar="NAME=RULE")
     ] = (),
+    draw: Annotated[tuple[str, ...], tyro.conf.arg(metavar="PANEL...")] = (),
 ) -> None:
     """Print a row for each experiment, over its seeds.
 
-    Runs are seeds of one experiment if they share their task, settings, parent's experiment and
-    the source of their script. A task is the id and the arguments of the evaluations. Name a
-    make_env= task by env_id, or each of its runs stands alone.
+    Runs are seeds of one experiment if they share their task, their settings throughout, their
+    parent's settings, the code of their script, and any limit at which episodes were cut. A task is
+    the id and the arguments of the evaluations. Name a make_env= task by env_id, or each of its
+    runs stands alone.
 
-    Brackets and bands are 95% bootstrap intervals of the mean over seeds. Area is the mean height
-    of the training curve. A run that ended before its budget shows its latest score and timestep,
-    and counts only toward the curves. Over several tasks, the experiments that are on all of them
-    get an interquartile mean, with a stratified bootstrap interval (Agarwal et al. 2021).
+    Brackets are Student's 95% intervals of the mean over seeds, which on a few seeds are wide. Area
+    is the mean height of the training curve. A run that ended before its budget shows its latest
+    score and timestep, and counts only toward the curves.
+
+    A task's best experiment is set against each other one: the difference, with Welch's 95%
+    interval, and the probability of improvement, which is the share of pairs of seeds that it wins
+    (Agarwal et al. 2021). Being picked as the best flatters it. Over several tasks, each experiment
+    has an interquartile mean and, from 10 seeds a task, its stratified bootstrap interval.
 
     After `onefile-rl-evaluate RUN`, and until the run trains on, its row has that evaluation's
     scores. Each number in `info` then has a column for its sum over an episode, and one for its
@@ -141,13 +158,20 @@ def command(
         baseline: a row and a line, as NAME=NUMBER or NAME=module:function. The function maps an
             observation to an action, and plays the runs' own evaluation episodes. NAME@TASK keeps
             it to one task. May be repeated.
+        draw: the figure's panels, among training, evaluation and final, which are the default; any
+            chart, such as info/cost or losses/entropy; and success or a measure's column, such as
+            "cost (sum)"
     """
-    compare(run_dirs, plot, csv, dict(map(parse, baseline)))
+    compare(run_dirs, plot, csv, dict(map(parse, baseline)), draw=draw)
+
+
+def print_any_text() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a pipe on Windows has no minus sign otherwise
+        sys.stdout.reconfigure(encoding="utf-8", errors="replace")
 
 
 def main() -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a pipe on Windows has no minus sign otherwise
-        sys.stdout.reconfigure(encoding="utf-8", errors="replace")
+    print_any_text()
     try:
         tyro.cli(command)
     except ToolError as error:

@@ -1,18 +1,38 @@
-"""Means over seeds and over tasks, with their bootstrap intervals."""
+"""Means over seeds and over tasks, and differences, with their 95% intervals. NaN is none."""
 
 from math import nan
 
 import numpy as np
+from scipy import stats
 
 from .groups import Group, by_task, known
 
-RESAMPLES = 10_000
+ENOUGH_TO_RESAMPLE = 10  # seeds; on fewer, a bootstrap interval covers far less than it says
 
 
-def interval(values: np.ndarray) -> np.ndarray:
-    """The 95% percentile-bootstrap interval of the mean over seeds, which are the first axis."""
-    resamples = np.random.default_rng(0).integers(len(values), size=(RESAMPLES, len(values)))
-    return np.percentile(values[resamples].mean(1), [2.5, 97.5], axis=0)
+def interval(values: np.ndarray) -> tuple[float, float]:
+    """Student's, of the mean. A bootstrap's would be the range of three seeds, and cover 75%."""
+    if len(set(values)) < 2:  # equal scores say nothing of their spread
+        return nan, nan
+    error = values.std(ddof=1) / len(values) ** 0.5
+    return stats.t.interval(0.95, len(values) - 1, values.mean(), error)
+
+
+def difference(ours: np.ndarray, theirs: np.ndarray, exact: bool) -> tuple[float, float, float]:
+    """Of the means, with Welch's interval. An `exact` score has no seed, and so adds no doubt."""
+    mean = ours.mean() - theirs.mean()
+    if exact or (len(theirs) > 1 and np.ptp(theirs) == 0):
+        return mean, *interval(ours - theirs.mean())
+    if len(ours) > 1 and np.ptp(ours) == 0:
+        return mean, *interval(ours.mean() - theirs)
+    if min(len(ours), len(theirs)) < 2:
+        return mean, nan, nan
+    return mean, *stats.ttest_ind(ours, theirs, equal_var=False).confidence_interval(0.95)
+
+
+def improvement(ours: np.ndarray, theirs: np.ndarray) -> float:
+    """The chance that a seed of ours beats one of theirs, with a tie as half."""
+    return stats.mannwhitneyu(ours, theirs).statistic / (len(ours) * len(theirs))
 
 
 def band(curves: list) -> np.ndarray:
@@ -21,21 +41,20 @@ def band(curves: list) -> np.ndarray:
     return np.transpose([[x.mean(), *interval(x)] if len(x) else [nan] * 3 for x in points])
 
 
-def interquartile_mean(scores: np.ndarray) -> np.ndarray:
-    """Along the last axis, less the lowest quarter and the highest."""
-    count = scores.shape[-1]
-    return np.sort(scores)[..., count // 4 : count - count // 4].mean(-1)
+def interquartile_mean(*tasks: np.ndarray, axis: int = -1) -> np.ndarray:
+    return stats.trim_mean(np.concatenate(tasks, axis), 0.25, axis=axis)
 
 
 def stratified(tasks: list[np.ndarray]) -> tuple[float, float, float]:
-    """The interquartile mean of all the scores, and its 95% interval (Agarwal et al. 2021).
+    """The interquartile mean of all the scores, and its interval (Agarwal et al. 2021).
 
     Each resample draws seeds within each task, so that every task keeps its weight.
     """
-    random = np.random.default_rng(0)
-    resamples = np.hstack([random.choice(scores, (RESAMPLES, len(scores))) for scores in tasks])
-    low, high = np.percentile(interquartile_mean(resamples), [2.5, 97.5])
-    return float(interquartile_mean(np.hstack(tasks))), low, high
+    mean = float(interquartile_mean(*tasks))
+    if min(map(len, tasks)) < ENOUGH_TO_RESAMPLE:
+        return mean, nan, nan
+    resampled = stats.bootstrap(tasks, interquartile_mean, method="percentile", rng=0)
+    return mean, *resampled.confidence_interval
 
 
 def over_tasks(groups: list[Group]) -> dict[str, tuple[float, float, float]]:

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from itertools import pairwise
 from math import inf
 from pathlib import Path
 from typing import Any
@@ -16,8 +17,9 @@ NOT_LEARNING = {
     *("seed", "versions", "preset", "device", "threads", "compile", "async_envs", "track"),
     *("checkpoint_frequency", "capture_video", "eval_episodes", "eval_frequency", "eval_max_steps"),
     *("eval_env_id", "eval_env_kwargs"),  # which make the task
+    "history",
 }
-ALWAYS_SHOWN = ("init_from", "scored")
+ALWAYS_SHOWN = ("init_from", "scored", "earlier")
 
 
 @dataclass
@@ -44,6 +46,24 @@ def task_of(settings: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     return settings.get("eval_env_id") or settings["env_id"], kwargs
 
 
+def learning(settings: dict[str, Any]) -> dict[str, Any]:
+    found = {key: value for key, value in settings.items() if key not in NOT_LEARNING}
+    kwargs = found.pop("env_kwargs", None) or {}
+    return found | {f"env.{key}": value for key, value in kwargs.items()}
+
+
+def earlier(settings: dict[str, Any]) -> str:
+    """What was changed on a resume, and when. A run that was only carried on has nothing."""
+    stages = [stage for stage in settings.get("history", []) if stage["until"]]
+    changes = []
+    for stage, after in pairwise([*stages, settings]):
+        until = min(stage["until"], stage["total_timesteps"])  # PPO overshoots its budget
+        for key in sorted(stage.keys() - NOT_LEARNING - {"until", "env_id", "env_kwargs"}):
+            if stage[key] != after.get(key):
+                changes.append(f"{key}={stage[key]} until {until:,}")
+    return "; ".join(changes)
+
+
 def experiment(settings: dict[str, Any], folder: Path, name: str, depth: int = 0) -> dict[str, Any]:
     """All that two runs must share to be seeds of one experiment."""
     if scored := settings.get("evaluate"):
@@ -52,11 +72,16 @@ def experiment(settings: dict[str, Any], folder: Path, name: str, depth: int = 0
             found["folder"] = scored
         found["scored"] = "best" if is_best(Path(scored)) else "last"
         return found | {"scored_on": settings.get("env_digests")}
-    found = {key: value for key, value in settings.items() if key not in NOT_LEARNING}
-    found |= {f"env.{key}": value for key, value in (found.pop("env_kwargs", None) or {}).items()}
-    if parent := found.pop("init_from", None):  # each seed may have a parent of its own
-        found["init_from"] = experiment_in(Path(parent), name, depth) or {"folder": parent}
-        found["init_from"]["best"] = is_best(Path(parent))
+    found = learning(settings)
+    history = settings.get("history", [])
+    if parent := found.pop("init_from", None):
+        found["init_from"] = {"best": Path(parent).name == "best"}
+        if history and history[0]["until"] == 0:  # the parent's settings, wherever it is now
+            found["init_from"] |= learning(history[0]) | {"init_from": None}
+        else:  # an older release kept only its path
+            found["init_from"] |= experiment_in(Path(parent), name, depth) or {"folder": parent}
+    if changes := earlier(settings):
+        found["earlier"] = changes
     if UNNAMED in (settings["env_id"], settings.get("eval_env_id")) and not name:
         found["folder"] = str(folder)  # a function with no name may have built any task
     return found
@@ -113,8 +138,11 @@ def grouped(runs: list[Run]) -> list[Group]:
     """A task's best group comes first, and a group's runs are in the order of their seeds."""
     keys: list[tuple] = []  # a list, as settings cannot be hashed
     members: dict[int, list[Run]] = {}
+    was_cut = [task_of(run.settings) for run in runs if run.cut]
     for run in sorted(runs, key=lambda run: run.settings.get("seed", 0)):
         settings = experiment(run.settings, run.folder, run.name)
+        if task_of(run.settings) in was_cut:  # then the limit is a part of every score
+            settings["cut_at"] = max(run.settings["eval_max_steps"], 2 * run.longest_episode)
         key = (task_of(run.settings), run.name or settings["algorithm"], settings)
         if key not in keys:
             keys.append(key)

@@ -1,10 +1,13 @@
 """Reads run folders, and the folders that onefile-rl-evaluate writes."""
 
+import ast
 import hashlib
 import importlib
 import json
 import os
+from collections.abc import Collection
 from dataclasses import dataclass, field
+from functools import cache
 from math import nan
 from pathlib import Path
 from statistics import fmean
@@ -31,6 +34,7 @@ class Run:
     success: float = nan  # the deterministic policy's rate
     seconds: float = nan
     curve: np.ndarray = field(default_factory=lambda: np.full(POINTS, nan))
+    charts: dict[str, np.ndarray] = field(default_factory=dict)  # by tag; NaN unless asked for
     evaluations: dict[int, float] = field(default_factory=dict)  # deterministic, by timestep
     measures: dict[str, float] = field(default_factory=dict)  # the task's own, from its `info`
     stopped: tuple[int, float] | None = None  # the timestep and score, if it has no final one
@@ -124,18 +128,29 @@ def curve(steps: np.ndarray, returns: np.ndarray, budget: int, points: int = POI
     return means[1:]
 
 
-def charted_curve(folder: Path, budget: int, saved: int, num_envs: int) -> np.ndarray:
-    """The training curve of a run last saved at `saved`, with NaN where it has no charts."""
+def charts_in(folder: Path) -> dict[str, list]:
     events = EventAccumulator(str(folder), size_guidance={"scalars": 0}).Reload()
-    charts = {tag: events.Scalars(tag) for tag in events.Tags()["scalars"]}
-    episodes, lengths = (charts.get(f"charts/episodic_{name}") for name in ("return", "length"))
-    if not episodes:
+    return {tag: events.Scalars(tag) for tag in events.Tags()["scalars"]}
+
+
+def charted_curve(points: list | None, budget: int, lead: float, saved: int) -> np.ndarray:
+    """A chart of a run last saved at `saved`, with NaN where it was not being charted."""
+    if not points:
         return np.full(POINTS, nan)
-    steps, returns = np.array([x.step for x in episodes]), np.array([x.value for x in episodes])
-    start = steps[0] - (lengths[0].value * num_envs if lengths else 0)
+    steps, values = np.array([x.step for x in points]), np.array([x.value for x in points])
     edges = np.linspace(0, budget, POINTS + 1)
-    charted = (edges[1:] > start) & (edges[:-1] < max(saved, steps[-1]))
-    return np.where(charted, curve(steps, returns, budget), nan)
+    charted = (edges[1:] > steps[0] - lead) & (edges[:-1] < max(saved, steps[-1]))
+    return np.where(charted, curve(steps, values, budget), nan)
+
+
+def add_curves(run: Run, saved: int, wanted: Collection[str]) -> None:
+    charts = charts_in(run.folder)
+    budget = run.settings["total_timesteps"]
+    lengths = charts.get("charts/episodic_length")
+    lead = lengths[0].value * run.settings.get("num_envs", 1) if lengths else 0  # the first episode
+    run.curve = charted_curve(charts.get("charts/episodic_return"), budget, lead, saved)
+    for tag in charts:
+        run.charts[tag] = charted_curve(charts[tag] if tag in wanted else None, budget, lead, saved)
 
 
 def mean_returns(results: dict[str, Any]) -> list[float]:
@@ -161,13 +176,24 @@ def is_unnamed(settings: dict[str, Any]) -> bool:
     return env_id == f"make_env:{importlib.import_module(algorithm).Args.env_id}"
 
 
+@cache
+def digest(source: bytes) -> str:
+    """Of a script's code, less its comments, docstrings and layout."""
+    tree = ast.parse(source)
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
+            node.value.value = ""
+    return hashlib.sha256(ast.dump(tree).encode()).hexdigest()[:7]
+
+
 def read_settings(folder: Path) -> dict[str, Any]:
-    """Its args.json, with a digest of any copies of its script as "source"."""
+    """Its args.json, with its earlier settings as "history", and its code's digest as "source"."""
     settings = read_json(folder / "args.json")
     if "env_id" not in settings:
         return settings
-    if scripts := [file.read_bytes().splitlines() for file in sorted(folder.glob("script*.py"))]:
-        settings["source"] = hashlib.sha256(repr(scripts).encode()).hexdigest()[:7]
+    if digests := {digest(file.read_bytes()) for file in folder.glob("script*.py")}:
+        settings["source"] = "+".join(sorted(digests))
+    settings["history"] = read_json(folder / "results.json").get("history", [])
     if scored := scored_folder(folder):
         settings["evaluate"] = str(scored)
     if settings["env_id"] == HELD_OUT:  # its arguments name training's task, and evaluation's
@@ -207,13 +233,13 @@ def add_score(run: Run, scores: dict[str, Any], is_final: bool) -> None:
         run.stopped = scores["global_step"], mean_returns(scores)[0]
 
 
-def read(folder: Path) -> Run:
+def read(folder: Path, charts: Collection[str] = ()) -> Run:
     results = read_json(folder / "results.json")
     try:
         settings = read_settings(folder)
         run = Run(folder=folder, settings=settings)
         step, budget = int(results.get("global_step", 0)), settings["total_timesteps"]
-        run.curve = charted_curve(folder, budget, step, settings.get("num_envs", 1))
+        add_curves(run, step, charts)
         run.evaluations = evaluation_curve(results, settings)
         policy = Path(settings.get("evaluate") or folder)
         run.longest_episode = read_json(policy / "results.json").get("longest_episode", 0)
@@ -234,5 +260,5 @@ def read(folder: Path) -> Run:
         else:
             run.note = "not scored" if finished else f"unfinished at {step:,}"
         return run
-    except (AttributeError, KeyError, OSError, TypeError, ValueError) as error:
+    except (AttributeError, KeyError, OSError, SyntaxError, TypeError, ValueError) as error:
         raise ToolError(f"the run in {folder} is damaged: {error!r}") from error

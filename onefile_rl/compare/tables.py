@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from .estimates import interval, over_tasks
-from .groups import Group, known
+from .estimates import difference, improvement, interval, over_tasks
+from .groups import Group, by_task, known
 from .runs import Run
 
 
@@ -24,9 +24,11 @@ def mean(values: np.ndarray, show: Callable[[float], str] = number) -> str:
 
 
 def estimate(values: np.ndarray) -> str:
-    if len(values) < 2:
-        return mean(values)
-    return "{} ({} to {})".format(mean(values), *map(number, interval(values)))
+    return mean(values) + brackets(*interval(values))
+
+
+def brackets(low: float, high: float, show: Callable[[float], str] = number) -> str:
+    return f" ({show(low)} to {show(high)})" if isfinite(low) else ""
 
 
 def final_score(run: Run) -> str:
@@ -78,10 +80,29 @@ def table(groups: list[Group]) -> str:
     return markdown(header + measures, rows)
 
 
+def table_of_differences(groups: list[Group]) -> str:
+    """Each task's best experiment against each other one. Empty, if there are no two."""
+    rows = []
+    for task, panel in by_task(groups).items():
+        scored = [group for group in panel if len(group.values("deterministic"))]
+        if not scored or scored[0].is_baseline:
+            continue
+        best, *others = scored
+        ours = best.values("deterministic")
+        for other in others:
+            theirs = other.values("deterministic")
+            mean, *ends = difference(ours, theirs, exact=other.is_baseline)
+            chance = f"{improvement(ours, theirs):.0%} of {len(ours) * len(theirs)} pairs"
+            rows.append([task, best.label, other.label, number(mean) + brackets(*ends), chance])
+    header = ["Task", "Run", "Against", "Difference", "Probability of improvement"]
+    return markdown(header, rows) if rows else ""
+
+
 def table_over_tasks(groups: list[Group]) -> str:
     """Empty, unless some experiment is on each of several tasks."""
-    estimates = sorted(over_tasks(groups).items(), key=lambda item: item[1], reverse=True)
-    rows = [[label, "{:.2f} ({:.2f} to {:.2f})".format(*found)] for label, found in estimates]
+    estimates = sorted(over_tasks(groups).items(), key=lambda item: -item[1][0])
+    show = "{:.2f}".format
+    rows = [[label, show(x) + brackets(low, high, show)] for label, (x, low, high) in estimates]
     header = ["Run", "Interquartile mean over the tasks, where each one's worst is 0 and best is 1"]
     baselines = {group.label for group in groups if group.is_baseline}
     return markdown(header, rows) if dict(estimates).keys() - baselines else ""

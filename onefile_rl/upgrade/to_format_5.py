@@ -110,6 +110,7 @@ def new_results(
         "global_step": now,
         "train_seconds": old["train_seconds"],
         "longest_episode": 0,
+        "history": [],
         "evaluations": [evaluations[step] for step in sorted(evaluations)],
         "updates": old["updates"],
         "eval": evaluations[now]["eval"] if now in evaluations else {},

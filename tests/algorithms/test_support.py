@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import rainbow
+from benchmarks.odd_tasks import Glitches
 from harness import value, weights
-from odd_tasks import Glitches
 from state_machine import Machine
 
 FIT = dict(hidden_sizes=(16, 16), train_frequency=1, learning_rate=0.02, batch_size=32, n_step=1)

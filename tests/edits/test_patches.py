@@ -1,4 +1,4 @@
-"""The worked edits of sac.py: TD3, and hindsight replay."""
+"""The worked edits of sac.py: TD3, DroQ and hindsight replay."""
 
 from functools import partial
 
@@ -41,6 +41,17 @@ def test_td3s_target_is_the_lower_critic_at_the_smoothed_target_action(patched, 
     expected = 1 + 0.5 * agent.target_critics(after, actions.clamp(-1, 1)).amin(1)
     agent.learn(-after, actions, torch.ones(2), torch.full((2,), 0.5), after)
     torch.testing.assert_close(targets[0], expected)
+
+
+def test_droq_has_dropout_in_every_pass_through_the_critics_across_a_resume(patched, spy):
+    droq = patched("droq")
+    modes = spy(droq.TwinCritics, "forward", lambda x, _: [y.training for y in x[0].modules()][-1])
+    droq.train(droq.Args(total_timesteps=101, run_dir="run", **SMALL))
+    droq.train(droq.Args(resume="run", total_timesteps=102))
+    assert modes == [True] * 2 * (20 + 20 + 1)  # their own, the target's, and the actor's one
+    optimizers = checkpoint("run")["attributes"]
+    steps = [optimizers[f"{x}_optimizer"]["state"][0]["step"] for x in ("critic", "actor")]
+    assert steps == [40, 2]
 
 
 def test_hindsight_replays_each_step_with_later_goals_and_resumes(patched, spy):

@@ -1,14 +1,19 @@
-"""The worked edits of ppo_continuous.py: a limit on costs, cloning, and pink noise."""
+"""The worked edits of PPO: a limit on costs, cloning, pink noise and distillation."""
+
+from functools import partial
 
 import gymnasium as gym
 import minari
 import numpy as np
 import pytest
+import torch
 from minari.data_collector import EpisodeBuffer
 
 import ppo_continuous
+import ppo_discrete
 from costs import Throttle
 from harness import checkpoint
+from state_machine import Machine
 
 SMALL = dict(hidden_sizes=(16,), num_minibatches=2, update_epochs=4, num_steps=200, num_envs=4)
 ONE_ROLLOUT = dict(num_steps=8_000, total_timesteps=8_000)
@@ -93,3 +98,30 @@ def test_pink_noise_finds_the_goal_that_independent_noise_misses(patched, spy):
         return sum(endings)
 
     assert goals(pink_noise=True) > goals() == 0
+
+
+def test_distillation_finds_a_goal_that_ppo_does_not_across_a_resume(patched):
+    """It is 24 steps right in a row, and a step left goes back to the start."""
+    moves = [[(0, 0), (0, state + 1)] for state in range(23)] + [[(0, 0), (1, None)]]
+    task = partial(Machine, moves, limit=40)
+    given = dict(total_timesteps=10_000, num_steps=512, eval_episodes=1, hidden_sizes=(32,))
+    plain = ppo_discrete.train(ppo_discrete.Args(**given, run_dir="plain"), make_env=task)
+    script = patched("distillation", "ppo_discrete")
+    script.train(script.Args(**given, run_dir="a", eval_frequency=1500), lambda *_: True, task)
+    curious = script.train(script.Args(resume="a"), make_env=task)
+    assert [x["eval"]["deterministic"] for x in (plain, curious)] == [[0], [1]]
+
+
+def test_distillations_values_stay_as_they_are_when_both_scales_move(patched):
+    script = patched("distillation", "ppo_discrete")
+    script.train(script.Args(**SMALL, total_timesteps=400, eval_episodes=0, run_dir="a"))
+    agent = script.load_policy("a").agent
+    scale, observations = agent.bonus_scale, 0.05 * torch.randn(100, 4)
+
+    def values():
+        return scale.mean + scale.unit * agent.bonus_critic(agent.features(observations))
+
+    before = values()
+    script.measure_observations(agent, 2 * observations)
+    scale.measure(np.linspace(0, 50, 100), np.full(100, 0.9))
+    torch.testing.assert_close(values(), before, atol=1e-2, rtol=1e-3)

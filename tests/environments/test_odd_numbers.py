@@ -8,14 +8,14 @@ import pytest
 import torch
 
 import dqn
-import odd_numbers
 import ppo_continuous
 import ppo_discrete
 import probes
 import rainbow
 import sac
+from benchmarks import odd_numbers
+from benchmarks.odd_tasks import Bet, Corridor, Cues, Gamble, Glitches
 from harness import PPOS, is_discrete, only, output, value
-from odd_tasks import Bet, Corridor, Cues, Gamble, Glitches
 
 REPLAY = dict(total_timesteps=500, learning_starts=300, batch_size=32)
 Q_LEARNING = REPLAY | dict(train_frequency=1, learning_rate=1e-2)

@@ -61,7 +61,7 @@ def test_imports_are_declared_and_none_is_the_projects(script):
     header = re.search(r"# /// script\n(.*?)# ///", source, re.DOTALL)[1].replace("# ", "")
     declared = tomllib.loads(header)["dependencies"]
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())
-    assert declared == project["project"]["dependencies"]
+    assert set(declared) <= set(project["project"]["dependencies"])
     assert script.ALGORITHM in project["tool"]["setuptools"]["py-modules"]
     imported = {x.partition(".")[0] for x in imports(source)} - sys.stdlib_module_names
     assert imported <= {line.split(">=")[0] for line in declared}

@@ -97,10 +97,9 @@ def test_run_is_never_overwritten(script, train, refusal):
 
 @one_of_each
 def test_finished_run_never_passes_for_one_of_other_settings(script, command, main, refusal):
-    main(**command, auto_resume=True)
+    main(**command)
     before = files("a")
     for name, other in (("seed", 2), (rate_flag(script), 0.01)):
-        assert name in refusal(**command, auto_resume=True, **{name: other})
         assert name in refusal(resume="a", **{name: other})
     assert files("a") == before
 
@@ -148,8 +147,7 @@ def test_policy_with_no_checkpoint_is_not_overwritten(script, train, refusal):
     folder = train().folder
     (folder / "checkpoint.pt").unlink()
     before = files(folder)
-    for flag in ({}, {"auto_resume": True}):
-        assert "holds a run" in refusal(**settings(script, run_dir=folder, **flag))
+    assert "holds a run" in refusal(**settings(script, run_dir=folder))
     assert files(folder) == before
 
 

@@ -54,7 +54,7 @@ def test_kill_while_saving_leaves_no_partial_file(
     command |= {"eval_frequency": 48}
     assert fork(command, lambda: at_call(torch, "save", file, die)).status() == -signal.SIGKILL
     assert list(Path("a").rglob("*.partial"))
-    main(**command, auto_resume=True)
+    main(**{"resume": "a"} if Path("a/checkpoint.pt").exists() else command)
     assert not list(Path("a").rglob("*.partial"))
     assert_finished()
 
@@ -66,7 +66,7 @@ def test_kill_between_the_last_checkpoint_and_its_policy_is_made_good(
     command |= {"eval_episodes": 0}
     assert fork(command, lambda: at_call(torch, "save", 4, die)).status() == -signal.SIGKILL
     assert (saved_timesteps("a"), results("a")["global_step"]) == (48, 1)
-    main(**command, auto_resume=True)
+    main(resume="a")
     assert script.load_policy("a").agent.timesteps == results("a")["global_step"] == 48
 
 

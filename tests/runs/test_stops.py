@@ -221,7 +221,7 @@ def test_one_process_to_a_folder(
 ):
     first = fork(command, lambda: at_step(step, lambda: block(arrived)))
     assert arrived.wait(60)
-    for second in ({"resume": "a"}, command, command | {"auto_resume": True}):
+    for second in ({"resume": "a"}, command):
         assert str(Path("a", ".lock")) in refusal(**second)
     assert len(script.evaluate(script.Args(evaluate="a"))["stochastic"]) == 1
     first.kill()
@@ -245,33 +245,31 @@ def test_stopped_and_resumed_equals_never_stopped(train, at_step):
 
 
 @one_of_each
-def test_auto_resume_starts_carries_on_and_finds_the_run_finished(
-    command, main, at_step, spy, assert_finished
-):
+def test_resume_carries_on_and_finds_the_run_finished(command, main, at_step, spy, assert_finished):
     steps = spy(probes.Probe, "step")
     at_step(30, ctrl_c)
     with pytest.raises(SystemExit, match="130"):
-        main(**command, auto_resume=True)
+        main(**command)
     steps.clear()
-    main(**command, auto_resume=True)
+    main(resume="a")
     assert len(steps) == 48 - 30 + 10  # and an evaluation episode of each kind
     assert_finished()
 
     finished, trained = results("a"), weights("a")
     steps.clear()
-    main(**command, auto_resume=True)
+    main(resume="a")
     assert not steps and results("a") == finished and torch.equal(weights("a"), trained)
-    main(**command | {"total_timesteps": 72}, auto_resume=True)
+    main(resume="a", total_timesteps=72)
     assert saved_timesteps("a") == 72
 
 
 @one_of_each
-def test_auto_resume_makes_up_the_last_evaluation(command, main, at_step, assert_finished):
+def test_resume_makes_up_the_last_evaluation(command, main, at_step, assert_finished):
     at_step(50, ctrl_c)
     with pytest.raises(SystemExit, match="130"):
-        main(**command, auto_resume=True)
+        main(**command)
     assert saved_timesteps("a") == 48 and results("a")["eval"] == {}
     trained = weights("a")
-    main(**command, auto_resume=True)
+    main(resume="a")
     assert_finished()
     assert torch.equal(weights("a"), trained)

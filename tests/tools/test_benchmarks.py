@@ -1,169 +1,43 @@
-"""The learning runner and its report, on runs of a few timesteps."""
+"""The suites, their report and the speed race, on runs of a few timesteps."""
 
-import csv
-import importlib
 import io
 import json
 import re
-import shutil
-import signal
-import time
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 import gymnasium as gym
-import psutil
 import pytest
-import submitit
 
-import contestants
 import dqn
-import learn
-import odd_numbers
-import ppo_continuous
 import ppo_recurrent
-import report
-import speed
-import suites
-from harness import ROOT, SMALL, flags
-from workloads import WORKLOADS, Finished, Stopwatch
-
-# Episodes of 5 steps that pay 1 a step.
-GIVEN = SMALL[dqn] | {"env_kwargs": {"actions": "discrete", "lengths": [5]}, "eval_episodes": 1}
-TINY = suites.Setup("DQN", "dqn", "probes:Probe-v0", 60, 1, tuple(flags(GIVEN)))
-BROKEN = replace(TINY, label="broken", flags=("--gamma", "7"))
-RUNS, RESULTS = Path("my runs"), Path("my results")
+from benchmarks import odd_numbers, records, report
+from benchmarks.programs import Finished
+from benchmarks.speed import contestants
+from benchmarks.speed import race as speed
+from benchmarks.speed.workloads import WORKLOADS, Stopwatch
+from harness import ROOT, settings
+from onefile_rl.sweep import jobs
+from onefile_rl.sweep.study import study_at, trials_of
 
 
-@pytest.fixture
-def run_suite(monkeypatch):
-    shutil.copy(ROOT / "tests/envs/probes.py", ".")
-
-    def call(*setups, **options):
-        monkeypatch.setitem(suites.SUITES, "tiny", list(setups))
-        learn.main(["tiny"], RESULTS, RUNS, **options)
-
-    return call
-
-
-def result(setup):
-    (row,) = csv.DictReader((RESULTS / f"{setup.name(1)}.csv").read_text().splitlines())
-    return row
+@pytest.mark.parametrize("suite", report.SUITES)
+def test_suite_is_a_study_of_valid_commands(suite, monkeypatch, patched):
+    monkeypatch.setattr(jobs, "try_out", lambda *_: None)  # its tasks need every extra
+    if suite == "mountain-car":
+        patched("pink_noise", "ppo_continuous")
+        Path("runs").mkdir()
+        Path("copy.py").rename("runs/ppo_pink.py")
+    study = study_at(report.SUITES[suite])
+    found = jobs.jobs_for(trials_of(replace(study, seeds=[1])))
+    assert {job.folder.parts[:2] for job in found} == {("runs", suite)}
+    assert {len(job.folder.parts) for job in found} == {5}  # as the report expects
 
 
-def test_failed_run_is_reported_and_the_others_are_kept(run_suite, capsys):
-    with pytest.raises(SystemExit, match="1 failed.*broken_1"):
-        run_suite(BROKEN, TINY)
-    assert "gamma must be from 0 to 1" in capsys.readouterr().out
-    row = result(TINY)
-    assert (row["deterministic"], row["updates"], set(row["curve"].split())) == ("5.0", "11", {"5"})
-    assert row["command"].startswith("python dqn.py --env-id probes:Probe-v0 --total-timesteps 60")
-    assert row["commit"] and "gymnasium==" in row["versions"]
-
-    shutil.rmtree(RUNS)
-    run_suite(TINY)
-    assert not RUNS.exists()  # finished, so skipped
-
-
-def test_warned_job_saves_and_is_requeued(run_suite, monkeypatch):
-    # A launch slows down at its 40th step, evaluation included. One that carries on never does.
-    slow, watch, executor = Path("slow"), learn.watch, submitit.AutoExecutor
-    setup = replace(TINY, env_id="slowing:Slowing-v0")
-    shutil.copy(ROOT / "tests/envs/slowing.py", ".")
-
-    def local(folder, cluster):
-        assert cluster == "slurm"
-        return executor(folder, cluster="local")
-
-    def slows(job):
-        deadline = time.monotonic() + 120
-        while not (slow.exists() or job.done() or time.monotonic() > deadline):
-            time.sleep(0.02)
-        return not job.done()
-
-    def warn_and_watch(jobs):
-        (job,) = jobs.values()
-        controller = psutil.Process(int(job.job_id))
-        assert slows(job)
-        slow.unlink()
-        (task,) = controller.children()
-        started = controller.children(recursive=True)
-        task.send_signal(signal.SIGUSR2)
-        if slows(job):
-            started += [*controller.children(recursive=True), controller]
-        left = [process for process in set(started) if process.is_running()]
-        for process in left:
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
-        assert not left
-        return watch(jobs)
-
-    monkeypatch.setattr(submitit, "AutoExecutor", local)
-    monkeypatch.setattr(learn, "watch", warn_and_watch)
-    run_suite(setup, slurm=True)
-    assert len((RUNS / setup.name(1) / "launches.jsonl").read_text().splitlines()) == 2
-    assert result(setup)["updates"] == "11"
-
-
-def test_two_runners_resume_a_run_once_and_score_it_with_its_evaluation_flags(run_suite):
-    longer = replace(TINY, evaluation_flags=("--env-kwargs", '{"lengths": [9]}'))
-    folder = RUNS / longer.name(1)
-    start = dict(env_id=TINY.env_id, total_timesteps=20, run_dir=str(folder), hidden_sizes=(3,))
-    dqn.train(dqn.Args(**GIVEN | start))
-    with ThreadPoolExecutor() as pool:
-        list(pool.map(run_suite, [longer, longer]))
-    assert len((folder / "launches.jsonl").read_text().splitlines()) == 1
-    assert json.loads((folder / "args.json").read_text())["hidden_sizes"] == [3]
-    assert json.loads((folder / "results.json").read_text())["global_step"] == 60
-    assert (result(longer)["deterministic"], result(longer)["stochastic"]) == ("9.0", "9.0")
-
-
-def test_patched_copy_is_trained_and_the_command_says_so(run_suite):
-    (pink,) = (x for x in suites.SUITES["mountain-car"] if x.patch)
-    small = flags(SMALL[ppo_continuous] | {"eval_episodes": 1})
-    setup = replace(pink, env_id="Pendulum-v1", timesteps=24, seeds=1, flags=(*pink.flags, *small))
-    run_suite(setup)
-    assert json.loads((RUNS / setup.name(1) / "args.json").read_text())["pink_noise"]
-    assert (
-        f"ppo_continuous.py {pink.patch} && python patched.py --env-id" in result(setup)["command"]
-    )
-
-
-@pytest.mark.parametrize(
-    "options, cause",
-    [
-        (dict(suites=["clasic"]), "these suites: classic"),
-        (dict(suites=["classic"], match="Pong"), "holds 'Pong'"),
-        (dict(suites=["classic"], jobs=0), "--jobs"),
-    ],
-)
-def test_bad_request_is_refused(options, cause):
-    with pytest.raises(SystemExit, match=cause):
-        learn.main(**options, results=RESULTS)
-
-
-def test_every_suite_is_made_of_valid_and_distinct_commands(monkeypatch, patched):
-    setups = {setup for suite in suites.SUITES.values() for setup in suite}
-    assert len({setup.name(1) for setup in setups}) == len(setups)
-    for setup in (x for x in setups if not x.script.startswith("benchmarks/")):
-        script, parsed = importlib.import_module(setup.script), []
-        if setup.patch:
-            script = patched(Path(setup.patch).stem, setup.script)
-        monkeypatch.setattr("sys.argv", setup.command(2))
-        monkeypatch.setattr(script, "train", parsed.append)
-        script.main()
-        (args,) = parsed
-        assert (args.env_id, args.total_timesteps, args.seed) == (setup.env_id, setup.timesteps, 2)
-
-
-def test_memory_suite_gives_our_scripts_the_recurrent_ones_budget_and_tasks():
-    ours = {x.timesteps for x in suites.SUITES["memory"] if x.script.startswith("ppo")}
-    assert ours == {ppo_recurrent.Args().total_timesteps}
+def test_hidden_velocities_are_the_recurrent_scripts_own_tasks():
     for name in ppo_recurrent.HIDDEN_VELOCITIES:
         own = ppo_recurrent.make_env(ppo_recurrent.Args(env_id=name))
-        registered = gym.make(f"{suites.HIDDEN}:{name}")
+        registered = gym.make(f"benchmarks.hidden_velocity:{name}")
         assert registered.reset(seed=1)[0].tolist() == own.reset(seed=1)[0].tolist()
 
 
@@ -212,42 +86,42 @@ def test_odd_numbers_are_scored_by_their_success_rate(monkeypatch, capsys):
     assert re.fullmatch(r"\| dqn \| price \| \d+% \|\n", capsys.readouterr().out)
 
 
-def test_report_shows_each_seed_and_marks_missing_ones(capsys):
-    setup = suites.SUITES["ppo"][0]
-    (RESULTS / setup.name(1)).parent.mkdir(parents=True)
-    rows = {1: "10,4,60,0 2,aaaaaaaaaa", 3: "30,8,120,2 4,aaaaaaaaaa; bbbbbbbbbb-edited"}
-    for seed, row in rows.items():
-        path = RESULTS / f"{setup.name(seed)}.csv"
-        path.write_text(f"deterministic,stochastic,train_seconds,curve,commit\n{row}\n")
-    report.main(RESULTS)
-    printed = capsys.readouterr().out
-    each = "10.0 / not run / 30.0"
-    expected = f"20.0 (10.0 to 30.0) | {each} | 6.0 | 2.0 (1.0 to 3.0) | 1.5 |"
-    expected += " aaaaaaa, bbbbbbb-edited |"
-    assert f"| HalfCheetah-v5 | PPO | {expected}" in printed
-    assert "| Hopper-v5 | PPO |  | not run / not run /" in printed
-    assert [file.name for file in RESULTS.glob("*.png")] == ["ppo.png"]
+def test_report_records_finished_runs_in_place_of_another_commits(capsys):
+    old = "Taxi,DQN,9,48,1,1,60,aaaaaaa,,1 1\nCartPole,DQN,9,48,2,2,60,aaaaaaa,,2 2\n"
+    Path("classic.csv").write_text(",".join(report.COLUMNS) + "\n" + old)
+    for seed, episodes in {5: 1, 6: 1, 7: 0}.items():
+        given = dict(
+            seed=seed, eval_episodes=episodes, run_dir=f"runs/classic/Taxi/DQN/seed={seed}"
+        )
+        dqn.train(dqn.Args(**settings(dqn, {"lengths": [seed]}, **given)))
+    Path("runs/classic/Taxi/DQN/seed=6/script.py").write_text("edited = True")
+    capsys.readouterr()
+    report.main(("classic",), results=Path())
+    first, second = capsys.readouterr().out.splitlines()[4:6]
+    assert first.startswith("| CartPole | DQN | 2.0 |") and first.endswith("| aaaaaaa |")
+    assert "| Taxi | DQN | 5.5 (−0.85 to 11.9) | 5.0 / 6.0 |" in second and "-edited |" in second
+    assert len(records.read_rows(Path("classic.csv"), report.COLUMNS)) == 3
+    assert Path("classic.png").exists()
 
-    path.write_text("deterministic\n3\n")
-    with pytest.raises(SystemExit, match="ppo_3.csv is damaged"):
-        report.main(RESULTS)
+    Path("classic.csv").write_text("deterministic\n3\n")
+    with pytest.raises(SystemExit, match="classic.csv is damaged"):
+        report.main(("classic",), results=Path())
 
 
-def test_report_fills_an_empty_place_and_keeps_the_text_after_it(monkeypatch):
-    shutil.copytree(suites.RESULTS, RESULTS, ignore=shutil.ignore_patterns("[A-O]*"))  # Pendulum's
-    monkeypatch.setattr(report, "RESULTS", RESULTS.resolve())
+def test_table_fills_an_empty_place_and_keeps_the_text_after_it(monkeypatch):
+    monkeypatch.setattr(records, "RESULTS", Path("results").resolve())
     rest = "<!-- end -->\nText.\n<!-- other -->\n<!-- end -->\n"
-    Path("README.md").write_text(f"<!-- time-limits -->\n{rest}")
-    report.main(RESULTS)
-    text = Path("README.md").read_text("utf-8")
-    assert text.count("| Task |") == 1 and text.endswith(rest)
+    Path("README.md").write_text(f"<!-- a -->\n{rest}")
+    records.publish("a", "| x |\n", Path("results"))
+    assert Path("README.md").read_text("utf-8") == f"<!-- a -->\n| x |\n{rest}"
 
 
 def test_published_tables_are_those_of_the_committed_results():
     readme = (ROOT / "benchmarks/README.md").read_text("utf-8")
     published = dict(re.findall(r"<!-- ([\w-]+) -->\n(.*?)<!-- end -->", readme, re.DOTALL))
+    del published["time-to-score"]
     assert published == {
-        name: report.table_of(suite, suites.RESULTS)
-        for name, suite in suites.SUITES.items()
-        if report.panels([report.load(setup, suites.RESULTS) for setup in suite])
+        suite: report.table_of(suite, rows)
+        for suite in report.SUITES
+        if (rows := records.read_rows(records.RESULTS / f"{suite}.csv", report.COLUMNS))
     }

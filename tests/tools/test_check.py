@@ -2,21 +2,24 @@
 
 import shlex
 import sys
+from pathlib import Path
 
 import gymnasium as gym
 import pytest
 
 import ppo_recurrent
+from benchmarks.odd_tasks import Bet
 from broken import BREACHES, SOUND, Breaching
 from harness import only
-from odd_tasks import Bet
 from onefile_rl import check
 from onefile_rl.check import findings, random_play
-from planted import Planted
+from planted import Needle, Planted, Wall
 
 
 @pytest.fixture(autouse=True)
-def briefly(monkeypatch):
+def briefly(monkeypatch, request):
+    if "time_and_memory" not in request.node.name:
+        monkeypatch.setattr(check, "costs", lambda *_: "")
     monkeypatch.setattr(check, "STEPS", 3_000)
     for module in (findings, random_play):
         monkeypatch.setattr(module, "LONGEST", 1_000)
@@ -40,7 +43,13 @@ def command(monkeypatch, capsys):
 @pytest.mark.parametrize(
     "fault, words, fails",
     [
-        ("limit", "`terminated` at exactly step 20: a time limit", True),
+        ("limit", "at exactly step 20, and random play cannot tell why", False),
+        ("swapped", "`truncated` at", False),
+        ("last seed", "training would see only that one", True),
+        ("seed 0", "training would see only that one", True),
+        ("vector reward", "Weigh a vector's parts", True),
+        ("None at the end", "it is None", True),
+        ("edits action", "edits its action in place", False),
         ("limit and falls", "`terminated` at exactly step 20: a time limit", True),
         ("NaN reward", "Non-finite reward", True),
         ("NaN observation", "Non-finite observation", True),
@@ -110,8 +119,35 @@ def test_very_rare_loss_gets_a_script_that_counts_it(discrete, script):
     assert report.command.startswith(script) and "A rare reward, -2500" in str(report)
 
 
+def test_wall_that_skill_passes_is_only_a_note():
+    report = check.check(make_env=Wall)
+    assert report.passed and "To train" in str(report)
+    assert "If it is a death" in report.findings[0].remedy
+
+
+def test_one_paying_action_and_a_rounded_reading_are_nothing_wrong():
+    texts = [finding.text for finding in check.check(make_env=Needle).findings]
+    assert [text.partition(":")[0] for text in texts] == ["Rewards are very rare"]
+
+
+@pytest.mark.parametrize(
+    "env_id, words",
+    [
+        (
+            "Taxi-v4",
+            ["ppo_discrete.py's 100,000 timesteps", "rainbow.py's replay would take 203 MB"],
+        ),
+        ("Pendulum-v1", ["ppo_continuous.py's 150,000", "36 MB with all its 1,000,000"]),
+    ],
+)
+def test_time_and_memory_are_estimated(env_id, words):
+    costs = check.check(env_id).costs
+    assert all(x in costs for x in words), costs
+    assert not list(Path().iterdir())
+
+
 def test_fault_sets_the_status_and_an_exception_keeps_its_traceback(command):
-    status, printed = command("Planted-v0", "--env-kwargs", '{"fault": "limit"}')
+    status, printed = command("Planted-v0", "--env-kwargs", '{"fault": "limit and falls"}')
     assert status == 1 and "FAULT" in printed and "To train" not in printed
     with pytest.raises(ZeroDivisionError):
         command("Planted-v0", "--env-kwargs", '{"fault": "raises"}')

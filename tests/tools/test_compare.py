@@ -57,7 +57,7 @@ def test_real_runs_are_grouped_and_their_best_folders_are_not_runs(compare):
         sac.train(sac.Args(**settings(sac, {"lengths": [5]}, run_dir=f"my runs/{seed}", **given)))
     assert Path("my runs/1/best/args.json").exists()
     printed = compare("my runs", "my runs/1", "--plot", "new folder/plot")
-    row = "| probes:Probe-v0 | sac | 5.0 (5.0 to 5.0) | 5.0 / 5.0 | 5.0 | 5.0 (5.0 to 5.0) |"
+    row = "| probes:Probe-v0 | sac | 5.0 | 5.0 / 5.0 | 5.0 | 5.0 |"
     assert row in printed and "sac: 'my runs/1' 'my runs/2'\n" in printed
     assert Path("new folder/plot.png").read_bytes().startswith(b"\x89PNG")
 
@@ -94,7 +94,7 @@ def test_null_setting_differs_from_a_number_and_from_an_absent_one():
 
 
 def test_edited_script_makes_a_group_and_a_repeated_seed_gets_a_warning(compare):
-    for name, text in {"a": b"x = 1\n", "b": b"x = 1\r\n", "c": b"x = 2\n"}.items():
+    for name, text in {"a": b'"A"\nx = 1', "b": b'"B"\r\nx = 1  # why', "c": b"x = 2"}.items():
         (write(name) / "script.py").write_bytes(text)
     assert [(x.label[:11], len(x.runs)) for x in grouped()] == [
         ("sac source=", 2),
@@ -111,8 +111,9 @@ def test_unfinished_runs_count_only_toward_the_part_of_the_curve_that_they_reach
     write("unscored", None, seed=5)
     each = "2.0 / 4.0 at 100 / unfinished at 30 / unfinished at 0 / not scored"
     assert f"| sac | 2.0 | {each} | 2.0 | 2.0 | 1.0 |" in compare("my runs")
-    expected = [[3, 2, 4]] * 10 + [[2, 2, 2]] * 30
-    assert estimates.band([run.curve for run in grouped()[0].runs]).T.tolist() == expected
+    expected = [[3, 3 - 12.706, 3 + 12.706]] * 10 + [[2, np.nan, np.nan]] * 30
+    band = estimates.band([run.curve for run in grouped()[0].runs])
+    np.testing.assert_allclose(band.T, expected, atol=1e-3)
 
 
 def test_run_has_no_curve_before_its_charts_begin():
@@ -142,7 +143,7 @@ def test_seeds_share_the_timesteps_of_their_evaluations_though_each_is_a_few_lat
         scores = [{"global_step": x, "eval": dict.fromkeys(runs.MODES, [x])} for x in steps]
         path.write_text(json.dumps(scores[-1] | {"evaluations": scores}))
     (group,) = grouped()
-    steps, curves = plots.evaluation_curves(group)
+    steps, curves = plots.curves_of(group, "evaluation")
     assert steps == [100, 200, 300, 400] and curves == [[100, 203, 301, 431], [102, 200, 303, 415]]
     assert group.values("deterministic").tolist() == [431, 415]
 
@@ -185,6 +186,8 @@ def test_released_runs_are_read_through_links_beside_other_files(compare):
         (["my runs/cut"], "cannot read .*results.json"),
         (["my runs/odd"], "odd is damaged"),
         (["my runs/a", "--plot", "a.doc"], "cannot write a.doc"),
+        (["my runs/a", "--plot", "a.png", "--draw", "info/cost"], "no 'info/cost' to draw"),
+        (["my runs/a", "--draw", "final"], "give --plot"),
     ],
 )
 def test_bad_request_gets_one_line(compare, words, cause):
@@ -215,6 +218,44 @@ def test_curve_worked_values():
     assert runs.curve(steps, returns, budget=50, points=5) == [2, 2, 7, 7, 15]
 
 
-def test_interval_is_of_the_mean():
-    # The mean of 100 draws from {0, 1} has a spread of 0.05.
-    assert estimates.interval(np.arange(100) % 2) == pytest.approx([0.4, 0.6], abs=0.011)
+def test_interval_of_three_seeds_covers_the_mean_19_times_in_20():
+    samples = np.random.default_rng(0).normal(size=(1000, 3))
+    covered = [low < 0 < high for low, high in map(estimates.interval, samples)]
+    assert np.mean(covered) == pytest.approx(0.95, abs=0.02)
+
+
+def test_difference_and_probability_of_improvement_worked_values(compare):
+    for seed, (ours, theirs) in enumerate([(3, 1), (5, 3), (7, 5)]):
+        write(f"a{seed}", ours, seed=seed, tau=1)
+        write(f"b{seed}", theirs, seed=seed, tau=2)
+    printed = compare("my runs", "--baseline", "rule=4")
+    # 2 ± 2.776 √(8 / 3). Of 9 pairs it wins 6, and ties 2. Against the rule, 1 ± 4.303 √(4 / 3).
+    assert "| sac tau=1 | sac tau=2 | 2.0 (−2.5 to 6.5) | 78% of 9 pairs |" in printed
+    assert "| sac tau=1 | rule | 1.0 (−4.0 to 6.0) | 67% of 3 pairs |" in printed
+
+
+def test_runs_whose_episodes_were_cut_differently_are_not_pooled():
+    for name, (limit, cut) in dict(a=(100, True), b=(100, False), c=(200, False)).items():
+        path = write(name, eval_max_steps=limit) / "results.json"
+        results = json.loads(path.read_text()) | {"cut": {"deterministic": [cut]}}
+        path.write_text(json.dumps(results))
+    assert [(x.label, len(x.runs)) for x in grouped()] == [
+        ("sac cut_at=100", 2),
+        ("sac cut_at=200", 1),
+    ]
+    shutil.rmtree("my runs/a")
+    assert [(x.label, len(x.runs)) for x in grouped()] == [("sac", 2)]
+
+
+def test_figure_has_a_legend_each_seed_and_the_panels_that_are_asked_for(compare, spy):
+    from matplotlib.figure import Figure
+
+    for seed in (1, 2):
+        with SummaryWriter(str(write(str(seed), seed=seed, ends=[10, 400]))) as writer:
+            writer.add_scalar("info/cost", 10 * seed, 400)
+    figures = spy(Figure, "savefig", lambda arguments, _: arguments[0])
+    compare("a long name=my runs", "--plot", "a.png", "--draw", "info/cost", "final")
+    (figure,) = figures
+    assert [axes.get_ylabel() for axes in figure.axes] == ["info/cost", "final return"]
+    assert [line.get_ydata()[-1] for line in figure.axes[0].lines] == [10, 20, 15]
+    assert [x.get_text() for x in figure.legends[0].texts] == ["1. a long name (2 seeds)"]

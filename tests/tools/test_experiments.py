@@ -71,19 +71,32 @@ def test_id_names_a_task_that_a_function_builds(script, train, refusal):
     make = partial(probes.Probe, "discrete")
     folder = train(make_env=make, env_id="Battery").folder
     script.train(script.Args(resume=folder, env_id="Battery", total_timesteps=72), make_env=make)
-    assert rows(folder) == [("Battery", "dqn", 1)]
+    assert rows(folder) == [("Battery", "dqn earlier=total_timesteps=48 until 48", 1)]
     assert "make_env=" in refusal(resume=folder, total_timesteps=96)
     with pytest.raises(script.RunError, match="--init-from"):
         script.train(script.Args(resume=folder, env_id="Inventory"), make_env=make)
 
 
-def test_fine_tuned_runs_are_seeds_of_each_other_and_not_of_their_parents(train, main):
+def test_fine_tuned_runs_are_seeds_of_each_other_and_not_of_their_parents(train, main, monkeypatch):
     for seed in (1, 2):
         train({"lengths": [2]}, run_dir=f"runs/base/{seed}", seed=seed, **SCORED)
         main(init_from=f"runs/base/{seed}", run_dir=f"runs/tuned/{seed}", learning_starts=16)
     labels = [(label, count) for _, label, count in rows("runs")]
     assert labels == [("dqn", 2), ("dqn init_from=runs/base/1", 2)]
     assert [count for *_, count in rows("same=runs")] == [2, 2]
+    monkeypatch.chdir("runs")
+    main(init_from="base/1", run_dir="tuned/3", learning_starts=16, seed=3)
+    Path("base").rename("moved")
+    assert [count for *_, count in rows("tuned")] == [3]
+
+
+def test_run_that_was_resumed_with_another_rate_is_not_pooled(train):
+    for seed, first_rate in {1: 0.01, 2: 0.01, 3: 0.5}.items():
+        given = dict(seed=seed, run_dir=f"runs/{seed}", eval_frequency=6 * seed, **SCORED)
+        folder = train({"lengths": [2]}, lambda *_: True, learning_rate=first_rate, **given).folder
+        train(resume=folder, learning_rate=0.01)
+    (_, same, count), (_, changed, _) = rows("runs")
+    assert count == 2 and "earlier" not in same and "earlier=learning_rate=0.5 until 18" in changed
 
 
 def test_results_of_evaluate_are_compared_on_their_own_task(train, shop, monkeypatch):
@@ -224,6 +237,8 @@ def test_interquartile_mean_over_tasks(script):
     groups += [group("b", "y", [0])]
     # Scaled, x has 0, 0.6, 0.8 and 1, and 0, 0.1, 0.2 and 0.4. y is not on every task.
     ((label, (mean, low, high)),) = estimates.over_tasks(groups).items()
-    assert label == "x" and low < mean == pytest.approx((0.1 + 0.2 + 0.4 + 0.6) / 4) and mean < high
-    # Seeds are drawn within each task, so with no spread in either there is none at all.
-    assert estimates.stratified([np.zeros(4), np.ones(4)]) == (0.5, 0.5, 0.5)
+    assert label == "x" and mean == pytest.approx((0.1 + 0.2 + 0.4 + 0.6) / 4)
+    assert np.isnan([low, high]).all()  # four seeds are too few to resample
+    # Seeds are drawn within each task, so the gap between the tasks adds no doubt.
+    mean, low, high = estimates.stratified([np.linspace(0, 0.01, 10), np.linspace(0.99, 1, 10)])
+    assert 0.49 < low < mean == pytest.approx(0.5) and mean < high < 0.51

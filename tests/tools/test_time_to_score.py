@@ -2,18 +2,16 @@
 
 from contextlib import nullcontext
 from dataclasses import replace
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
 import ppo_discrete
-import racers
-import time_to_score
+from benchmarks.programs import Finished
+from benchmarks.records import RESULTS, read_rows
+from benchmarks.time_to_score import race, racers
+from benchmarks.time_to_score.goals import GOALS
 from harness import ROOT
-from race_goals import GOALS
-from suites import RESULTS
-from workloads import Finished
 
 # Every episode of CartPole lasts 8 steps or more, and none more than 500.
 SHORT = replace(GOALS["rainbow-acrobot"], env_id="CartPole-v1", frequency=20, episodes=2, budget=70)
@@ -63,23 +61,20 @@ def test_ppo_is_judged_once_it_has_learned_from_a_whole_rollout(spy):
     [
         ("1,90 1,30 0,900", "90 s (2k) / 30 s (2k) / not by 900 s (2k) | 4.5× |"),
         ("1,90 0,910 0,900", "90 s (2k) / not by 910 s (2k) / not by 900 s (2k) | over 45.0× |"),
-        ("1,90 1,30", "90 s (2k) / 30 s (2k) / not run |  |"),
+        ("1,90 1,30", "90 s (2k) / 30 s (2k) |  |"),
     ],
 )
 def test_table_compares_medians_and_names_runs_that_missed(peer, cells):
-    Path("time-to-score").mkdir()
-    for library, rows in {"ours": "1,10 1,50 1,20", "sb3": peer}.items():
-        for seed, row in enumerate(rows.split(), 1):
-            file = time_to_score.file_of(Path(), "sac-hopper", library, seed)
-            file.write_text(f"reached,seconds,timesteps\n{row},2000\n")
-    table = time_to_score.table(Path())
-    assert f"| 10 s (2k) / 50 s (2k) / 20 s (2k) | {cells}" in table
+    rows = []
+    for library, outcomes in {"ours": "1,10 1,50 1,20", "sb3": peer}.items():
+        for seed, outcome in enumerate(outcomes.split(), 1):
+            values = ["sac-hopper", library, seed, *outcome.split(","), 2000, "abc", "", ""]
+            rows.append(dict(zip(race.COLUMNS, values, strict=True)))
+    table = race.table(rows)
+    assert f"| 10 s (2k) / 50 s (2k) / 20 s (2k) | {cells} abc |" in table
     assert "| −100 | not run | not run |  |" in table
-
-    file.write_text("reached\n")
-    with pytest.raises(SystemExit, match=f"{file.name} is damaged"):
-        time_to_score.table(Path())
 
 
 def test_published_table_is_of_the_committed_runs():
-    assert time_to_score.table(RESULTS) in (ROOT / "benchmarks/README.md").read_text("utf-8")
+    rows = read_rows(RESULTS / "time-to-score.csv", race.COLUMNS)
+    assert race.table(rows) in (ROOT / "benchmarks/README.md").read_text("utf-8")

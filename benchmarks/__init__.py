@@ -1,0 +1,1 @@
+"""Measurements. They are not installed: run them with `python -m` from the root of a checkout."""

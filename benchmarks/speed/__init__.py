@@ -1,0 +1,1 @@
+"""Timesteps a second beside the peers, and how time and memory scale."""

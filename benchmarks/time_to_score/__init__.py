@@ -1,0 +1,1 @@
+"""Seconds from launch to a given return, beside Stable-Baselines3."""

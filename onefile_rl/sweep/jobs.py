@@ -1,0 +1,151 @@
+"""Turns a study's runs into commands, and refuses a wrong one before any has started."""
+
+import io
+import json
+import re
+from contextlib import ExitStack, chdir, redirect_stderr, redirect_stdout
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import gymnasium as gym
+
+from ..compare.runs import digest, read_json
+from ..scripts import ToolError, script_named
+from .study import TOOLS, Trial, as_text
+
+
+@dataclass
+class Job:
+    variant: str
+    folder: Path
+    budget: int
+    tools: list[str]
+    script: str
+    flags: list[str]
+
+    def words(self) -> list[str]:
+        """What follows the tools: it starts the run, or carries it on."""
+        opening = "resume" if (self.folder / "checkpoint.pt").exists() else "run-dir"
+        return [self.script, *self.flags, f"--{opening}={self.folder}"]
+
+    def results(self) -> dict[str, Any]:
+        try:
+            return read_json(self.folder / "results.json")
+        except ToolError:  # it is being written
+            return {}
+
+    def timesteps(self) -> int:
+        return min(self.results().get("global_step", 0), self.budget)
+
+    def is_finished(self) -> bool:
+        return self.timesteps() == self.budget and bool(self.results().get("eval"))
+
+
+def jobs_for(trials: list[Trial]) -> list[Job]:
+    scripts: dict[str, Any] = {}
+    parsed: dict[tuple, Any] = {}  # seeds share their flags
+    spaces: dict[str, Any] = {}
+    jobs = []
+    for trial in trials:
+        settings = dict(trial.settings)
+        tools = [tool for name, tool in TOOLS.items() if settings.pop(name, False)]
+        name = settings.pop("script")
+        if name not in scripts:
+            scripts[name] = script_named(name)
+        script = scripts[name]
+        flags = flags_for(settings, script)
+        try:
+            if (key := (name, *flags)) not in parsed:
+                parsed[key] = args_for(flags, script)
+                try_out(parsed[key], script, spaces)
+            args = parsed[key]
+            if trial.seed is not None:
+                args = replace(args, seed=trial.seed)
+                flags.append(f"--seed={trial.seed}")
+            require_same_run(trial.folder, args, script)
+        except (ToolError, script.RunError) as error:
+            raise ToolError(f"{trial.folder}: {error}") from error
+        budget = args.total_timesteps
+        jobs.append(Job(trial.variant, trial.folder, budget, tools, script.__file__, flags))
+    return jobs
+
+
+def flags_for(settings: dict[str, Any], script: Any) -> list[str]:
+    words = []
+    for name, value in settings.items():
+        flag = name.replace("_", "-")
+        if isinstance(getattr(script.Args, name, None), tuple) and isinstance(value, str):
+            value = value.split()
+        if isinstance(value, bool):
+            words.append(f"--{flag}" if value else f"--no-{flag}")
+        elif isinstance(value, list):
+            words += [f"--{flag}", *map(as_text, value)]
+        else:
+            words.append(f"--{flag}={'None' if value is None else as_text(value)}")
+    return words
+
+
+def args_for(flags: list[str], script: Any) -> Any:
+    """By the script's own command line, which an edited copy may have added to."""
+    given: list = []
+    printed = io.StringIO()
+    quiet = io.TextIOWrapper(io.BytesIO(), "utf-8")
+    with patch("sys.argv", [script.ALGORITHM, *flags]), patch.object(script, "train", given.append):
+        try:
+            with redirect_stdout(quiet), redirect_stderr(printed):
+                script.main()
+        except SystemExit as stop:
+            cause = stop.code if isinstance(stop.code, str) else printed.getvalue()
+            plain = re.sub(r"\x1b\[[\d;]*m|[─-╿]|^error:|For full helptext.*", " ", cause)
+            raise ToolError(" ".join(plain.split()) or "Ask the script for its --help.") from stop
+    return script.checked(given[0], None)
+
+
+def try_out(args: Any, script: Any, spaces: dict[str, Any]) -> None:
+    """Build what a run would, but each task only once."""
+    args = replace(args, device="cpu")  # a cluster's GPUs are elsewhere
+    key = repr((script.__file__, args.env_id, args.env_kwargs, args.native_envs))
+    if key not in spaces:
+        spaces[key] = spaces_of(args, script)
+    if spaces[key]:
+        task = script.Task(args, *spaces[key])
+        task.count = args.num_envs
+        try:
+            script.Agent(args, task)
+            (getattr(script, "Replay", None) or script.Rollout)(args, task)
+        except RuntimeError as error:  # torch's, for a layer that cannot be
+            raise ToolError(str(error)) from error
+
+
+def spaces_of(args: Any, script: Any) -> list | None:
+    try:
+        with chdir("."), ExitStack() as stack:
+            return script.Environments(replace(args, num_envs=1), None, stack).spaces
+    except (gym.error.Error, ModuleNotFoundError, script.RunError) as error:
+        raise ToolError(str(error)) from error
+    except Exception as error:
+        if "unexpected keyword" in str(error):
+            raise ToolError(str(error)) from error
+        return None  # it may need a node of its own. If not, its run reports this
+
+
+def require_same_run(folder: Path, args: Any, script: Any) -> None:
+    """Or results of other settings or code would pass for these."""
+    if not (folder / "checkpoint.pt").exists():
+        return
+    remedy = "Give another --run-dir, or delete this folder."
+    saved = read_json(folder / "args.json")
+    wanted = json.loads(json.dumps(script.settings_of(args)))
+    del wanted["threads"]
+    if wanted.get("learning_starts") is None:  # SAC's goes by the first budget
+        wanted.pop("learning_starts", None)
+    if wanted["total_timesteps"] > saved.get("total_timesteps", 0):
+        del wanted["total_timesteps"]
+    for name, value in wanted.items():
+        if saved.get(name, value) != value:
+            raise ToolError(f"This run's {name} is {saved[name]}, not {value}. {remedy}")
+    sources = {digest(file.read_bytes()) for file in folder.glob("script*.py")}
+    if digest(Path(script.__file__).read_bytes()) not in sources:
+        raise ToolError(f"{script.__file__} has changed since it made this run. {remedy}")
