@@ -29,7 +29,7 @@ Unlike the paper:
 - Adam replaces RMSProp, and ε falls over a share of the budget.
 - Outside the game presets, observations and values are scaled, so that a task may be in any units
   (the second part). The error is not clipped, as any clip undervalues a rare goal or crash. A
-  random action is held for a while (εz-greedy, Dabney et al. 2021), to reach a distant goal.
+  random action is held for a while, to reach a distant goal (after Dabney et al. 2021).
 - Except on Atari, the rate falls to zero, so that the last policy is a settled one, and there is
   a LayerNorm (as in PQN, Gallici et al. 2024), without which values can diverge. MinAtar's preset
   has weight decay.
@@ -273,14 +273,15 @@ class Agent(nn.Module):
     ) -> Tensor:
         """The best action or, with chance ε, a random one: the best by random values.
 
-        Those are held for a while (εz-greedy), as a list for each environment in `holds`.
+        Those are held for a while, as a list for each environment in `holds`.
         """
         args = self.args
         holds = holds or [[] for _ in observations]
         for env, hold in enumerate(holds):
             epsilon = 0 if deterministic else epsilon_at(args, self.timesteps, env, len(holds))
             if not hold and torch.rand(()) < epsilon:
-                length = min(np.random.zipf(2 / epsilon), args.max_hold)  # μ is 2 at first
+                # P(length ≥ n) = n^(-1/ε), so long holds fade as ε does. They hinder fine control.
+                length = int(min(torch.rand(()) ** -epsilon, args.max_hold))  # type: ignore
                 hold += [torch.rand(self.action_count)] * length
         if all(holds):  # no need to ask the network
             qs = torch.empty(len(holds), self.action_count)
@@ -664,7 +665,7 @@ class Encoder(nn.Module):
                 shape = (shape[0], 1, 1)
                 brightest = float(space.high.max())
             self.normalizers.append(Normalizer(shape if args.norm_obs else (), brightest))
-            self.normalizers[-1].clip = args.clip_obs
+            self.normalizers[-1].clip = args.clip_obs  # type: ignore[assignment]
             self.towers.append(convolutions(args, x) if x.ndim == 4 else nn.Identity())
         self.size = self(blank).shape[1]
 
@@ -1306,9 +1307,10 @@ def started(args: Args, kind: Any, on_evaluation: Any, make: Any) -> Iterator:
             )
         seed_process(args.seed)
         torch.set_num_threads(args.threads)
+        single = replace(args, num_envs=1)  # it reads the run, so before any change of folder
         envs = eval_envs = Environments(args, make, stack)
         if args.eval_frequency:
-            eval_envs = Environments(replace(args, num_envs=1), make, stack)
+            eval_envs = Environments(single, make, stack)
         agent: Any = saved_agent(envs, saved) if saved["args"] else Agent(args, envs)
         experience = kind(args, envs)
         now = agent.timesteps
@@ -1322,7 +1324,7 @@ def started(args: Args, kind: Any, on_evaluation: Any, make: Any) -> Iterator:
             )
             if args.init_from:
                 start_anew(agent)
-        if saved["args"] and now < args.total_timesteps:  # the settings so far, or a parent's
+        if now < args.total_timesteps:  # the settings so far or, until 0, any parent's
             agent.results["history"].append(saved["args"] | {"until": now})
         del saved  # Windows cannot replace a file that is mapped
         source = Path(__file__).read_bytes()

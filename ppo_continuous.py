@@ -580,7 +580,7 @@ class Encoder(nn.Module):
                 shape = (shape[0], 1, 1)
                 brightest = float(space.high.max())
             self.normalizers.append(Normalizer(shape if args.norm_obs else (), brightest))
-            self.normalizers[-1].clip = args.clip_obs
+            self.normalizers[-1].clip = args.clip_obs  # type: ignore[assignment]
             self.towers.append(convolutions(args, x) if x.ndim == 4 else nn.Identity())
         self.size = self(blank).shape[1]
 
@@ -1188,9 +1188,10 @@ def started(args: Args, kind: Any, on_evaluation: Any, make: Any) -> Iterator:
             )
         seed_process(args.seed)
         torch.set_num_threads(args.threads)
+        single = replace(args, num_envs=1)  # it reads the run, so before any change of folder
         envs = eval_envs = Environments(args, make, stack)
         if args.eval_frequency:
-            eval_envs = Environments(replace(args, num_envs=1), make, stack)
+            eval_envs = Environments(single, make, stack)
         agent: Any = saved_agent(envs, saved) if saved["args"] else Agent(args, envs)
         experience = kind(args, envs)
         now = agent.timesteps
@@ -1204,7 +1205,7 @@ def started(args: Args, kind: Any, on_evaluation: Any, make: Any) -> Iterator:
             )
             if args.init_from:
                 start_anew(agent)
-        if saved["args"] and now < args.total_timesteps:  # the settings so far, or a parent's
+        if now < args.total_timesteps:  # the settings so far or, until 0, any parent's
             agent.results["history"].append(saved["args"] | {"until": now})
         del saved  # Windows cannot replace a file that is mapped
         source = Path(__file__).read_bytes()

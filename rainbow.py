@@ -27,7 +27,7 @@ sampling and its weights are Eq. 1 and section 3.4 of Schaul et al. 2016. Unlike
 
 - A time limit is no ending: a window that meets one bootstraps from the true last observation.
 - Warm-up actions are random. In the game presets, as in dqn_zoo, the gradient's norm is clipped.
-- Outside them, the first half of a run also has random actions, each held for a while (εz-greedy,
+- Outside them, the first half of a run also has random actions, each held for a while (after
   Dabney et al. 2021). The noise alone does not find a distant goal.
 - Except on Atari, rewards are not clipped, and the support's ends move, ever more slowly, toward
   the lowest and highest returns that the replay's rewards could give. Each atom keeps its
@@ -353,7 +353,7 @@ class QNetwork(nn.Module):
             noise = (normal.sign() * normal.abs().sqrt()).split_with_sizes(self.noise_sizes)
         features = self.torso(observations)
         advantages = self.advantage(features, noise[:4]).unflatten(1, (-1, self.atoms))
-        if self.value is None:
+        if not self.value:
             return advantages
         return dueling_logits(self.value(features, noise[4:]), advantages)
 
@@ -403,7 +403,7 @@ class Agent(nn.Module):
     ) -> Tensor:
         """The best action under fresh noise or, with chance ε, the best by random values.
 
-        Those are held for a while (εz-greedy), as a list for each environment in `holds`.
+        Those are held for a while, as a list for each environment in `holds`.
         """
         args = self.args
         inputs = torch.as_tensor(observations, device=args.device)
@@ -411,7 +411,9 @@ class Agent(nn.Module):
         for env, hold in enumerate(holds or [[] for _ in qs]):
             epsilon = 0 if deterministic else epsilon_at(args, self.timesteps, env, len(qs))
             if not hold and torch.rand(()) < epsilon:
-                hold += [torch.rand(qs.shape[1])] * min(np.random.zipf(2 / epsilon), args.max_hold)
+                # P(length ≥ n) = n^(-1/ε), so long holds fade as ε does. They hinder fine control.
+                length = int(min(torch.rand(()) ** -epsilon, args.max_hold))  # type: ignore
+                hold += [torch.rand_like(qs[env])] * length
             if hold:
                 qs[env] = hold.pop()
         return greedy_actions(qs, masks)
@@ -647,7 +649,7 @@ class SumTree:
         while size > 1:
             size = ceil(size / self.WIDTH)
             self.levels.append(np.zeros((size, self.WIDTH)))
-        self.leaves = self.levels[0].reshape(-1)
+        self.leaves = self.levels[0].ravel()
 
     def total(self) -> float:
         return self.levels[-1].sum()
@@ -661,7 +663,7 @@ class SumTree:
 
     def find(self, draws: ndarray) -> ndarray:
         """The leaf whose stretch of [0, total] holds each draw. Never a leaf of value 0."""
-        nodes = np.zeros(len(draws), np.int64)
+        nodes = np.zeros(len(draws), int)
         edges = np.zeros((len(draws), self.WIDTH + 1))
         for level in reversed(self.levels):
             level.take(nodes, axis=0).cumsum(1, out=edges[:, 1:])
@@ -891,7 +893,7 @@ class Encoder(nn.Module):
                 shape = (shape[0], 1, 1)
                 brightest = float(space.high.max())
             self.normalizers.append(Normalizer(shape if args.norm_obs else (), brightest))
-            self.normalizers[-1].clip = args.clip_obs
+            self.normalizers[-1].clip = args.clip_obs  # type: ignore[assignment]
             self.towers.append(convolutions(args, x) if x.ndim == 4 else nn.Identity())
         self.size = self(blank).shape[1]
 
@@ -1583,9 +1585,10 @@ def started(args: Args, kind: Any, on_evaluation: Any, make: Any) -> Iterator:
             )
         seed_process(args.seed)
         torch.set_num_threads(args.threads)
+        single = replace(args, num_envs=1)  # it reads the run, so before any change of folder
         envs = eval_envs = Environments(args, make, stack)
         if args.eval_frequency:
-            eval_envs = Environments(replace(args, num_envs=1), make, stack)
+            eval_envs = Environments(single, make, stack)
         agent: Any = saved_agent(envs, saved) if saved["args"] else Agent(args, envs)
         experience = kind(args, envs)
         now = agent.timesteps
@@ -1599,7 +1602,7 @@ def started(args: Args, kind: Any, on_evaluation: Any, make: Any) -> Iterator:
             )
             if args.init_from:
                 start_anew(agent)
-        if saved["args"] and now < args.total_timesteps:  # the settings so far, or a parent's
+        if now < args.total_timesteps:  # the settings so far or, until 0, any parent's
             agent.results["history"].append(saved["args"] | {"until": now})
         del saved  # Windows cannot replace a file that is mapped
         source = Path(__file__).read_bytes()

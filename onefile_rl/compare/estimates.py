@@ -27,7 +27,8 @@ def difference(ours: np.ndarray, theirs: np.ndarray, exact: bool) -> tuple[float
         return mean, *interval(ours.mean() - theirs)
     if min(len(ours), len(theirs)) < 2:
         return mean, nan, nan
-    return mean, *stats.ttest_ind(ours, theirs, equal_var=False).confidence_interval(0.95)
+    low, high = stats.ttest_ind(ours, theirs, equal_var=False).confidence_interval(0.95)
+    return mean, low, high
 
 
 def improvement(ours: np.ndarray, theirs: np.ndarray) -> float:
@@ -54,7 +55,8 @@ def stratified(tasks: list[np.ndarray]) -> tuple[float, float, float]:
     if min(map(len, tasks)) < ENOUGH_TO_RESAMPLE:
         return mean, nan, nan
     resampled = stats.bootstrap(tasks, interquartile_mean, method="percentile", rng=0)
-    return mean, *resampled.confidence_interval
+    low, high = resampled.confidence_interval
+    return mean, low, high
 
 
 def over_tasks(groups: list[Group]) -> dict[str, tuple[float, float, float]]:

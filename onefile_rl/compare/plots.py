@@ -129,7 +129,7 @@ def legend_entries(groups: list[Group], colours: dict, width: float) -> tuple[li
         seeds = " or ".join(map(str, sorted({len(group.runs) for group in own})))
         text = f"{number}. {label} ({seeds} seed{'s' if seeds != '1' else ''})"
         text = textwrap.fill(label if own[0].is_baseline else text, letters - 8)
-        style = "--" if own[0].is_baseline else "-"
+        style: Any = "--" if own[0].is_baseline else "-"
         entries.append(Line2D([], [], color=colour, linestyle=style, label=literal(text)))
     labels = [str(entry.get_label()) for entry in entries]
     columns = max(1, letters // (8 + max(map(len, labels))))

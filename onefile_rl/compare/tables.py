@@ -91,9 +91,9 @@ def table_of_differences(groups: list[Group]) -> str:
         ours = best.values("deterministic")
         for other in others:
             theirs = other.values("deterministic")
-            mean, *ends = difference(ours, theirs, exact=other.is_baseline)
+            gap, low, high = difference(ours, theirs, exact=other.is_baseline)
             chance = f"{improvement(ours, theirs):.0%} of {len(ours) * len(theirs)} pairs"
-            rows.append([task, best.label, other.label, number(mean) + brackets(*ends), chance])
+            rows.append([task, best.label, other.label, number(gap) + brackets(low, high), chance])
     header = ["Task", "Run", "Against", "Difference", "Probability of improvement"]
     return markdown(header, rows) if rows else ""
 

@@ -96,7 +96,7 @@ def stops_passed_on(running: list[Launched]) -> Iterator[list[int]]:
 
 def watch(jobs: list[Job], running: list[Launched], starts: Iterator[None]) -> list[Job]:
     """Advance `starts` until no job is left, and give those that failed."""
-    failed = []
+    failed: list[Job] = []
     saved = {job.folder: job.timesteps() for job in jobs}
     bar = tqdm(
         total=sum(job.budget for job in jobs),

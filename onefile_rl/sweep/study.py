@@ -204,7 +204,7 @@ def study_of(table: dict[str, Any], path: Path) -> Study:
 
 
 def dotted(table: dict[str, Any], above: str = "") -> dict[str, list]:
-    lists = {}
+    lists: dict[str, list] = {}
     for key, value in table.items():
         if isinstance(value, dict):
             lists |= dotted(value, f"{above}{key}.")

@@ -9,12 +9,13 @@ import numpy as np
 import optuna
 import pytest
 
+import ppo_continuous
 import sac
 from harness import ROOT, SMALL, checkpoint, flags, results
-from onefile_rl import export
+from onefile_rl import export, sweep
 
 README = (ROOT / "README.md").read_text("utf-8")
-ENVIRONMENT, POLICY, EXPORT, STUDY = re.findall(r"```python\n(.*?)```", README, re.DOTALL)
+ENVIRONMENT, POLICY, EXPORT, RULES, STUDY = re.findall(r"```python\n(.*?)```", README, re.DOTALL)
 QUICK = SMALL[sac] | dict(total_timesteps=48, hidden_sizes=(8,), eval_episodes=1, device="cpu")
 
 
@@ -46,6 +47,20 @@ def test_own_environment_is_trained_evaluated_and_resumed(main, monkeypatch, cap
     assert (saved["attributes"]["timesteps"], saved["args"]["env_kwargs"]) == (64, {"g": 1.6})
     main(*tune)
     assert checkpoint("runs/mars")["args"]["env_kwargs"] == {"g": 3.7}
+
+
+def test_one_command_gives_a_figure_with_a_rule(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    Path("my_env.py").write_text(ENVIRONMENT)
+    Path("rules.py").write_text(RULES)
+    (command,) = re.findall(r"^onefile-rl-sweep --seeds.*\n.*", README, re.MULTILINE)
+    words = shlex.split(command.replace("\\\n", "").replace("1 2 3", "1"))
+    quick = SMALL[ppo_continuous] | dict(total_timesteps=24, eval_episodes=1)
+    monkeypatch.setattr(sys, "argv", words + flags(quick))
+    sweep.main()
+    printed = capsys.readouterr().out
+    assert "| ppo_continuous gamma=0.995 |" in printed and "| do nothing |" in printed
+    assert Path("runs/horizon/figure.png").exists()
 
 
 def test_policy_is_trained_loaded_and_exported_as_one_file(monkeypatch):

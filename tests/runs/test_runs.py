@@ -23,7 +23,7 @@ CHARTS = {
     **{script.ALGORITHM: PPO_CHARTS for script in PPOS},
     "sac": "qf_loss actor_loss q_values alpha entropy",
     "dqn": "td_loss q_values",
-    "rainbow": "td_loss q_values clipped_mass noise_scale priority_spread",
+    "rainbow": "td_loss q_values clipped_mass noise_scale",
 }
 
 

@@ -155,7 +155,7 @@ def test_command_trains_a_copy_with_the_flags_after_it(script, monkeypatch, spy)
     monkeypatch.setattr(sys, "argv", ["tool", path, *flags(settings(script, run_dir="a"))])
     tool.main()
     assert len(graphs) == 1 and results("a")["global_step"] == 48
-    for words, cause in (([], "give the script"), (["no.py"], "not a Python file")):
+    for words, cause in (([], "Give the script"), (["no.py"], "not a Python file")):
         monkeypatch.setattr(sys, "argv", ["tool", *words])
         with pytest.raises(SystemExit, match=cause):
             tool.main()

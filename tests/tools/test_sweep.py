@@ -193,7 +193,7 @@ def test_stop_saves_and_leaves_no_process_and_only_missing_runs_are_added(comman
     slowing.write_text(slowing.read_text().replace("time.sleep(2)", "pass"))
     command("--jobs", "2", *words[2:], "--", *SLOWING)
     assert "| dqn | 5.0 | 5.0 / 5.0 |" in capsys.readouterr().out
-    assert len(results("my $runs/seed=1")["history"]) == 1
+    assert len(results("my $runs/seed=1")["history"]) == 2
     command("--seeds", "2", "1", "--", *SLOWING)
     assert "0 of 2 runs are to train" in capsys.readouterr().out
 
@@ -217,4 +217,4 @@ def test_warned_job_saves_and_is_requeued(monkeypatch):
     monkeypatch.setattr(slurm, "Submitted", warned)
     (group,) = tool.sweep(SLOWING, slurm=True)
     assert group.values("deterministic").tolist() == [5]
-    assert [stage["until"] for stage in results("my $runs")["history"]] == [40]
+    assert [stage["until"] for stage in results("my $runs")["history"]] == [0, 40]
