@@ -9,7 +9,7 @@ import shlex
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import tyro
 
@@ -18,9 +18,16 @@ from .baselines import baseline_groups, parse
 from .groups import Group, by_task, grouped, ranked
 from .plots import draw_figure
 from .runs import UNNAMED, Run, find, is_stale, read
-from .tables import table, table_of_differences, table_over_tasks, write_csv
+from .tables import measure_names, table, table_of_differences, table_over_tasks, write_csv
 
-Named = str | Path | tuple[str, Path]  # a folder, NAME=FOLDER, or the two apart
+
+class Place(NamedTuple):
+    folder: Path
+    name: str = ""  # of its runs' experiment
+    task: str = ""  # and of their task, in place of its id
+
+
+Named = str | Path | Place  # a folder, or NAME=FOLDER
 
 
 def compare(
@@ -47,6 +54,8 @@ def compare(
             print(further)
     for group in groups:
         describe(group)
+    if measure_names(rules) and not measure_names(groups):
+        print("note: for the runs' own measures, give each to onefile-rl-evaluate.")
     for rule in rules:
         if cut := rule.runs[0].cut:
             print(f"warning: {rule.task}, {rule.label} had {cut} of its episodes cut short.")
@@ -58,13 +67,13 @@ def compare(
     return everything
 
 
-def named(given: Named) -> tuple[str, Path]:
-    if isinstance(given, tuple):
+def named(given: Named) -> Place:
+    if isinstance(given, Place):
         return given
     if "=" in str(given) and not Path(given).expanduser().exists():
         name, _, rest = str(given).partition("=")
-        return name, Path(rest).expanduser()
-    return "", Path(given).expanduser()
+        return Place(Path(rest).expanduser(), name)
+    return Place(Path(given).expanduser())
 
 
 def gather(run_dirs: Sequence[Named], charts: Sequence[str] = ()) -> list[Run]:
@@ -72,13 +81,14 @@ def gather(run_dirs: Sequence[Named], charts: Sequence[str] = ()) -> list[Run]:
     if not run_dirs:
         raise ToolError("give one or more run folders, or a folder above some.")
     runs: dict[Path, Run] = {}
-    for name, folder in map(named, run_dirs):
+    for folder, name, task in map(named, run_dirs):
         found = find(folder)
         if not found and not (folder.is_file() and len(run_dirs) > 1):  # runs/* may match a plot
             raise ToolError(f"{folder} holds no run. Give a --run-dir, or a folder above some.")
         for place in found:
             run = runs.setdefault(place.resolve(), read(place, charts))
             run.name = name or run.name
+            run.task_name = task
     if not runs:
         raise ToolError("these are files. Give a --run-dir, or a folder above some.")
     return without_stale(list(runs.values()))
@@ -159,8 +169,8 @@ def command(
             observation to an action, and plays the runs' own evaluation episodes. NAME@TASK keeps
             it to one task. May be repeated.
         draw: the figure's panels, among training, evaluation and final, which are the default; any
-            chart, such as info/cost or losses/entropy; and success or a measure's column, such as
-            "cost (sum)"
+            chart, such as losses/entropy or info/cost, which is at each episode's last step; and
+            success or a measure's column, such as "cost (sum)"
     """
     compare(run_dirs, plot, csv, dict(map(parse, baseline)), draw=draw)
 

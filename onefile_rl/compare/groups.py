@@ -131,7 +131,9 @@ def label(run: Run, own: dict[str, Any], peers: list[dict[str, Any]]) -> str:
         words |= {key: str(own[key]) for key in ALWAYS_SHOWN if key in own}
     if "init_from" in words:
         words["init_from"] = run.settings.get("init_from") or "yes"
-    return " ".join([run.name or own["algorithm"], *(f"{k}={x}" for k, x in words.items())])
+    history = [f"({own['earlier']})"] if words.pop("earlier", None) else []
+    settings = [f"{key}={value}" for key, value in words.items()]
+    return " ".join([run.name or own["algorithm"], *settings, *history])
 
 
 def grouped(runs: list[Run]) -> list[Group]:
@@ -143,7 +145,8 @@ def grouped(runs: list[Run]) -> list[Group]:
         settings = experiment(run.settings, run.folder, run.name)
         if task_of(run.settings) in was_cut:  # then the limit is a part of every score
             settings["cut_at"] = max(run.settings["eval_max_steps"], 2 * run.longest_episode)
-        key = (task_of(run.settings), run.name or settings["algorithm"], settings)
+        env_id, kwargs = task_of(run.settings)
+        key = ((run.task_name or env_id, kwargs), run.name or settings["algorithm"], settings)
         if key not in keys:
             keys.append(key)
         members.setdefault(keys.index(key), []).append(run)

@@ -42,6 +42,11 @@ def kinds_in(groups: list[Group]) -> list[str]:
     return kinds + measure_names(groups) + sorted({tag for run in runs for tag in run.charts})
 
 
+def letter(index: int) -> str:
+    """An experiment's, in the legend and on an axis. A number would pass for a seed."""
+    return chr(ord("A") + index % 26) * (1 + index // 26)
+
+
 def palette(labels: list[str]) -> dict[str, Any]:
     """A label has one colour in every panel."""
     from matplotlib import colormaps
@@ -90,7 +95,7 @@ def draw_curves(axes: Any, panel: list[Group], colours: dict, kind: str) -> None
 
 
 def draw_finals(axes: Any, panel: list[Group], colours: dict, kind: str) -> None:
-    """A dot for each seed, beside their mean and its interval. The numbers are the legend's."""
+    """A dot for each seed, beside their mean and its interval. The letters are the legend's."""
     trained = [group for group in panel if not group.is_baseline]
     trained.sort(key=lambda group: list(colours).index(group.label))
     for place, group in enumerate(trained):
@@ -101,8 +106,8 @@ def draw_finals(axes: Any, panel: list[Group], colours: dict, kind: str) -> None
             axes.scatter(place + spread, finals, s=12, color=colour, alpha=0.6, linewidth=0)
             axes.vlines(place + 0.12, *interval(finals), color=colour, linewidth=1)
             axes.hlines(finals.mean(), place + 0.02, place + 0.22, color=colour, linewidth=2)
-    numbers = [str(1 + list(colours).index(group.label)) for group in trained]
-    axes.set_xticks(range(len(trained)), numbers)
+    letters = [letter(list(colours).index(group.label)) for group in trained]
+    axes.set_xticks(range(len(trained)), letters)
     axes.set(xlabel="seeds, mean and 95% interval", xlim=(-0.6, len(trained) - 0.4))
 
 
@@ -122,17 +127,17 @@ def legend_entries(groups: list[Group], colours: dict, width: float) -> tuple[li
     """The entries, how many columns of them fit, and their height in inches."""
     from matplotlib.lines import Line2D
 
-    letters = int(14 * width)  # that fit across the figure
+    characters = int(14 * width)  # that fit across the figure
     entries = []
-    for number, (label, colour) in enumerate(colours.items(), 1):
+    for index, (label, colour) in enumerate(colours.items()):
         own = [group for group in groups if group.label == label]
         seeds = " or ".join(map(str, sorted({len(group.runs) for group in own})))
-        text = f"{number}. {label} ({seeds} seed{'s' if seeds != '1' else ''})"
-        text = textwrap.fill(label if own[0].is_baseline else text, letters - 8)
+        text = f"{letter(index)}: {label} ({seeds} seed{'s' if seeds != '1' else ''})"
+        text = textwrap.fill(label if own[0].is_baseline else text, characters - 8)
         style: Any = "--" if own[0].is_baseline else "-"
         entries.append(Line2D([], [], color=colour, linestyle=style, label=literal(text)))
     labels = [str(entry.get_label()) for entry in entries]
-    columns = max(1, letters // (8 + max(map(len, labels))))
+    columns = max(1, characters // (8 + max(map(len, labels))))
     lines = sum(label.count("\n") + 1 for label in labels)
     return entries, columns, 0.15 + 0.21 * ceil(lines / columns)
 

@@ -45,6 +45,7 @@ class Run:
     longest_episode: int = 0  # in training
     note: str = ""  # stands in the table for a missing final score
     name: str = ""  # that the user gave its group
+    task_name: str = ""  # that a study gave its task
     folder: Path = Path()
     settings: dict[str, Any] = field(default_factory=dict)
 

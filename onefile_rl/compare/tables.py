@@ -16,6 +16,8 @@ from .runs import Run
 def number(value: float) -> str:
     if 0 < abs(value) < 0.995:  # a task may pay in any units
         return f"{value:.2g}".replace("-", "−")
+    if abs(value) < 9.95 and round(value, 2) != round(value, 1):  # so that close seeds differ
+        return f"{value:.2f}".replace("-", "−")
     return f"{value:,.{0 if abs(value) >= 100 else 1}f}".replace("-", "−")
 
 

@@ -5,8 +5,9 @@
 
 Each is an ordinary run, in a folder below --run-dir, with its output in log.txt. A wrong flag is
 refused before any starts. A run that fails is reported, and the others go on. Ctrl-C saves them
-all. The same command carries on, and more seeds or values add only the missing runs. With no seeds
-and nothing varied, --run-dir is itself the one run, which is started, carried on or found finished.
+all. The same command carries on, more seeds or values add only the missing runs, and a larger
+budget extends them. It is refused once other flags, the script or your environment's module have
+changed. With no seeds and nothing varied, --run-dir is itself the one run.
 
 The script may be an edited copy, and may have tools before it: `-- onefile-rl-workers sac.py`.
 
@@ -44,9 +45,11 @@ limit, when it saves and is requeued. SBATCH_TIMELIMIT, SBATCH_MEM_PER_NODE, SBA
 SBATCH_GRES and sbatch's other variables change that. The nodes must share this folder and Python.
 """
 
+import io
 import os
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import redirect_stdout
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -54,12 +57,12 @@ from typing import Annotated, Any
 
 import tyro
 
-from ..compare import compare, print_any_text
+from ..compare import Place, compare, print_any_text
 from ..compare.baselines import parse
 from ..compare.groups import Group
 from ..compare.plots import AXES, is_measure
 from ..evaluate import evaluate
-from ..scripts import ToolError
+from ..scripts import ALGORITHMS, ToolError
 from .jobs import Job, jobs_for
 from .running import Launched, processes, watch
 from .study import Study, study_at, study_in, trials_of, values_in, with_underscores
@@ -94,7 +97,8 @@ def sweep(
         raise ToolError(f"{plot} must be a .png, .svg or .pdf file.")
     for kind in draw:
         if not (kind in AXES or is_measure(kind) or "/" in kind):
-            raise ToolError(f"--draw {kind} is none of {list(AXES)}, nor a chart or a measure.")
+            remedy = f'For a number in `info`, give info/{kind} or "{kind} (sum)".'
+            raise ToolError(f"--draw {kind} is none of {list(AXES)}. {remedy}")
     if slurm and not find_spec("submitit"):
         raise ToolError("--slurm needs the slurm extra: pip install submitit")
 
@@ -104,11 +108,17 @@ def sweep(
     groups = []
     if finished := [job for job in everything if job not in failed]:
         if any(map(is_measure, draw)):
-            for job in finished:
-                evaluate(job.folder, script=job.script)
-        runs = [(job.variant, job.folder) for job in finished]
+            print("Evaluating the runs, for their measures.", flush=True)
+            with redirect_stdout(io.StringIO()):
+                for job in finished:
+                    evaluate(job.folder, script=job.script)
+        runs = [Place(job.folder, job.variant, job.task) for job in finished]
         files = plot or folder / "figure.png", folder / "table.csv"
-        groups = compare(runs, *files, rules | (baselines or {}), draw=draw)
+        try:
+            groups = compare(runs, *files, rules | (baselines or {}), draw=draw)
+        except Exception as error:  # a rule's own, with its traceback
+            error.add_note("The runs are saved, and the same command will not train them again.")
+            raise
     if failed:
         folders = "".join(f"\n  {job.folder}" for job in failed)
         raise ToolError(f"{len(failed)} of {len(everything)} runs failed:{folders}")
@@ -149,8 +159,6 @@ def cores() -> int:
 
 
 def command(
-    study: Annotated[str, tyro.conf.arg(metavar="[STUDY.toml]")] = "",
-    /,
     seeds: tuple[int, ...] = (),
     vary: Annotated[
         tyro.conf.UseAppendAction[tuple[str, ...]], tyro.conf.arg(metavar="FLAG=A,B")
@@ -164,11 +172,10 @@ def command(
     ] = (),
     draw: tuple[str, ...] = (),
     plot: Annotated[str | None, tyro.conf.arg(metavar="FILE")] = None,
-) -> tuple[str, dict[str, Any]]:
-    """Give a study's file first or, after these options and `--`, a script and its flags.
+) -> dict[str, Any]:
+    """Give a study's .toml file or, after these options and `--`, a script and its flags.
 
     Args:
-        study: a TOML file
         seeds: each combination is trained with each
         vary: a flag's values, such as gamma=0.9,0.99, dueling=true,false, env-kwargs.g=1.6,3.7 or
             "hidden-sizes=64 64,256". Quote a value that has a comma as JSON does. May be repeated.
@@ -177,7 +184,7 @@ def command(
         compile: train through onefile-rl-compile
         slurm: train on a Slurm cluster; needs the slurm extra
         baseline: a number or a rule beside the runs, as for onefile-rl-compare. May be repeated.
-        draw: the figure's panels, as for onefile-rl-compare
+        draw: the figure's panels, as for onefile-rl-compare. For a measure, the runs are evaluated
         plot: the figure's .png, .svg or .pdf file, if not figure.png in the study's folder
     """
     options: dict[str, Any] = dict(seeds=seeds, run_dir=run_dir, jobs=jobs, draw=draw, plot=plot)
@@ -185,19 +192,22 @@ def command(
     options["vary"] = {}
     for name, values in map(values_in, vary):
         options["vary"].setdefault(with_underscores(name), []).extend(values)
-    return study, options
+    return options
 
 
 def main() -> None:
     print_any_text()
     words = sys.argv[1:] or ["--help"]
     end = words.index("--") if "--" in words else len(words)
-    if {"-h", "--help"} & set(words[:end]):
+    files = [word for word in words[:end] if word.lower().endswith(".toml")]
+    options = [word for word in words[:end] if word not in files]
+    if {"-h", "--help"} & set(options):
         print(__doc__)
     try:
-        study, options = tyro.cli(command, args=words[:end])
-        after = words[end + 1 :]
-        sweep([study, *after] if study else after, **options)
+        for word in options:
+            if word.removesuffix(".py") in ALGORITHMS or (word.endswith(".py") and "=" not in word):
+                raise ToolError(f"Put `--` before {word}, to part its flags from the study's.")
+        sweep(files + words[end + 1 :], **tyro.cli(command, args=options))
     except ToolError as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:

@@ -3,8 +3,10 @@
 import io
 import json
 import re
+import sys
 from contextlib import ExitStack, chdir, redirect_stderr, redirect_stdout
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -15,15 +17,23 @@ from ..compare.runs import digest, read_json
 from ..scripts import ToolError, script_named
 from .study import TOOLS, Trial, as_text
 
+ENVIRONMENT = "environment.txt"  # in a run's folder
+
 
 @dataclass
 class Job:
+    task: str
     variant: str
     folder: Path
     budget: int
     tools: list[str]
     script: str
     flags: list[str]
+    environment: str  # a digest of its code, if that is the user's own
+
+    def prepare(self) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        (self.folder / ENVIRONMENT).write_text(self.environment)
 
     def words(self) -> list[str]:
         """What follows the tools: it starts the run, or carries it on."""
@@ -55,8 +65,8 @@ def jobs_for(trials: list[Trial]) -> list[Job]:
         if name not in scripts:
             scripts[name] = script_named(name)
         script = scripts[name]
-        flags = flags_for(settings, script)
         try:
+            flags = flags_for(settings, script)
             if (key := (name, *flags)) not in parsed:
                 parsed[key] = args_for(flags, script)
                 try_out(parsed[key], script, spaces)
@@ -64,18 +74,25 @@ def jobs_for(trials: list[Trial]) -> list[Job]:
             if trial.seed is not None:
                 args = replace(args, seed=trial.seed)
                 flags.append(f"--seed={trial.seed}")
-            require_same_run(trial.folder, args, script)
+            environment = environment_digest(args.env_id)
+            require_same_run(trial.folder, args, script, environment)
         except (ToolError, script.RunError) as error:
             raise ToolError(f"{trial.folder}: {error}") from error
-        budget = args.total_timesteps
-        jobs.append(Job(trial.variant, trial.folder, budget, tools, script.__file__, flags))
+        place = trial.task, trial.variant, trial.folder
+        jobs.append(Job(*place, args.total_timesteps, tools, script.__file__, flags, environment))
     return jobs
 
 
 def flags_for(settings: dict[str, Any], script: Any) -> list[str]:
     words = []
+    known = [field.name for field in fields(script.Args)]
     for name, value in settings.items():
         flag = name.replace("_", "-")
+        if name not in known:
+            hints = "".join(
+                f" Is it --{x}?".replace("_", "-") for x in get_close_matches(name, known, 1)
+            )
+            raise ToolError(f"{Path(script.__file__).name} has no --{flag}.{hints}")
         if isinstance(getattr(script.Args, name, None), tuple) and isinstance(value, str):
             value = value.split()
         if isinstance(value, bool):
@@ -98,8 +115,10 @@ def args_for(flags: list[str], script: Any) -> Any:
                 script.main()
         except SystemExit as stop:
             cause = stop.code if isinstance(stop.code, str) else printed.getvalue()
-            plain = re.sub(r"\x1b\[[\d;]*m|[─-╿]|^error:|For full helptext.*", " ", cause)
-            raise ToolError(" ".join(plain.split()) or "Ask the script for its --help.") from stop
+            # Less the colours, the box with its title, and the help that follows.
+            plain = re.sub(r"\x1b\[[\d;]*m", "", cause)
+            plain = re.sub(r"(?s)╭.*?╮|[─-╿]|^error:|(For full|Argument) helptext.*", " ", plain)
+            raise ToolError(" ".join(plain.split())) from stop
     return script.checked(given[0], None)
 
 
@@ -131,11 +150,22 @@ def spaces_of(args: Any, script: Any) -> list | None:
         return None  # it may need a node of its own. If not, its run reports this
 
 
-def require_same_run(folder: Path, args: Any, script: Any) -> None:
+def environment_digest(env_id: str) -> str:
+    """For module:Name-v0, of that module and of the one that holds the entry point."""
+    module, _, name = env_id.rpartition(":")
+    if not module or module.startswith("onefile_rl"):
+        return ""
+    entry = getattr(gym.registry.get(name), "entry_point", None)
+    home = entry.partition(":")[0] if isinstance(entry, str) else getattr(entry, "__module__", "")
+    files = [getattr(sys.modules.get(x), "__file__", None) or "" for x in (module, home)]
+    return " ".join(digest(Path(x).read_bytes()) for x in files if x.endswith(".py"))
+
+
+def require_same_run(folder: Path, args: Any, script: Any, environment: str) -> None:
     """Or results of other settings or code would pass for these."""
     if not (folder / "checkpoint.pt").exists():
         return
-    remedy = "Give another --run-dir, or delete this folder."
+    remedy = "Give another --run-dir, or delete the runs that differ."
     saved = read_json(folder / "args.json")
     wanted = json.loads(json.dumps(script.settings_of(args)))
     del wanted["threads"]
@@ -149,3 +179,5 @@ def require_same_run(folder: Path, args: Any, script: Any) -> None:
     sources = {digest(file.read_bytes()) for file in folder.glob("script*.py")}
     if digest(Path(script.__file__).read_bytes()) not in sources:
         raise ToolError(f"{script.__file__} has changed since it made this run. {remedy}")
+    if (folder / ENVIRONMENT).exists() and (folder / ENVIRONMENT).read_text() != environment:
+        raise ToolError(f"The code of {args.env_id} has changed since this run began. {remedy}")

@@ -34,7 +34,7 @@ class Process:
         command = [sys.executable]
         if job.tools:
             command += ["-m", LAUNCHERS[job.tools[0]].partition(":")[0], *job.tools[1:]]
-        job.folder.mkdir(parents=True, exist_ok=True)
+        job.prepare()
         with (job.folder / LOG).open("ab") as log:
             self.process = subprocess.Popen(
                 command + job.words(), stdin=subprocess.DEVNULL, stdout=log, stderr=log

@@ -17,6 +17,7 @@ class Training(submitit.helpers.Checkpointable):
     """On Slurm's warning the script saves, and then calls submitit's handler, which requeues."""
 
     def __call__(self, job: Job) -> None:
+        job.prepare()
         try:
             launch(job.tools + job.words())
         except SystemExit as stop:

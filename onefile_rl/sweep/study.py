@@ -19,11 +19,13 @@ from ..wrappers import merged
 MOST_RUNS = 10_000
 TOOLS = {tool.removeprefix("onefile-rl-"): tool for tool in LAUNCHERS}  # each is a setting
 NOT_SETTINGS = {
-    "seed": "Give the study's seeds instead.",
+    "seed": "Give the study's `seeds` instead.",
     "run_dir": "The study has one, and each run is a folder below it.",
     "resume": "The same command carries a study on.",
     "evaluate": "Use onefile-rl-evaluate.",
 }
+for option in ("seeds", "vary", "jobs", "slurm", "baseline", "draw", "plot"):
+    NOT_SETTINGS[option] = "It is an option of the whole study: in a command, put it before `--`."
 
 Settings = dict[str, Any]  # by a flag's name, with underscores
 
@@ -88,7 +90,8 @@ def checked(settings: Settings, seed: int | None) -> Settings:
     if not isinstance(settings.get("script"), str):
         raise ToolError('Every run needs a script, such as script = "sac.py".')
     for name, remedy in NOT_SETTINGS.items():
-        if name in settings and not (name == "seed" and seed is None):
+        is_lone_seed = name == "seed" and seed is None and not isinstance(settings.get(name), list)
+        if name in settings and not is_lone_seed:
             raise ToolError(f"{name} cannot be set for a run of a study. {remedy}")
     for tool in TOOLS:
         if not isinstance(settings.get(tool, False), bool):

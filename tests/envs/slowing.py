@@ -9,13 +9,13 @@ from probes import Probe
 
 
 class Slowing(Probe):
-    """At its 40th step it makes the file `slow`, and from then on each step takes 2 seconds."""
+    """At its 40th step it makes the file `slow`. Then each takes 2 s, unless `hurry` exists."""
 
     def step(self, action):
         outcome = super().step(action)
         if len(self.seen) == 40:
             Path("slow").touch()
-        if len(self.seen) >= 40:
+        if len(self.seen) >= 40 and not Path("hurry").exists():
             time.sleep(2)
         return outcome
 

@@ -230,8 +230,8 @@ def test_difference_and_probability_of_improvement_worked_values(compare):
         write(f"b{seed}", theirs, seed=seed, tau=2)
     printed = compare("my runs", "--baseline", "rule=4")
     # 2 ± 2.776 √(8 / 3). Of 9 pairs it wins 6, and ties 2. Against the rule, 1 ± 4.303 √(4 / 3).
-    assert "| sac tau=1 | sac tau=2 | 2.0 (−2.5 to 6.5) | 78% of 9 pairs |" in printed
-    assert "| sac tau=1 | rule | 1.0 (−4.0 to 6.0) | 67% of 3 pairs |" in printed
+    assert "| sac tau=1 | sac tau=2 | 2.0 (−2.53 to 6.53) | 78% of 9 pairs |" in printed
+    assert "| sac tau=1 | rule | 1.0 (−3.97 to 5.97) | 67% of 3 pairs |" in printed
 
 
 def test_runs_whose_episodes_were_cut_differently_are_not_pooled():
@@ -258,4 +258,4 @@ def test_figure_has_a_legend_each_seed_and_the_panels_that_are_asked_for(compare
     (figure,) = figures
     assert [axes.get_ylabel() for axes in figure.axes] == ["info/cost", "final return"]
     assert [line.get_ydata()[-1] for line in figure.axes[0].lines] == [10, 20, 15]
-    assert [x.get_text() for x in figure.legends[0].texts] == ["1. a long name (2 seeds)"]
+    assert [x.get_text() for x in figure.legends[0].texts] == ["A: a long name (2 seeds)"]

@@ -71,7 +71,7 @@ def test_id_names_a_task_that_a_function_builds(script, train, refusal):
     make = partial(probes.Probe, "discrete")
     folder = train(make_env=make, env_id="Battery").folder
     script.train(script.Args(resume=folder, env_id="Battery", total_timesteps=72), make_env=make)
-    assert rows(folder) == [("Battery", "dqn earlier=total_timesteps=48 until 48", 1)]
+    assert rows(folder) == [("Battery", "dqn (total_timesteps=48 until 48)", 1)]
     assert "make_env=" in refusal(resume=folder, total_timesteps=96)
     with pytest.raises(script.RunError, match="--init-from"):
         script.train(script.Args(resume=folder, env_id="Inventory"), make_env=make)
@@ -96,7 +96,7 @@ def test_run_that_was_resumed_with_another_rate_is_not_pooled(train):
         folder = train({"lengths": [2]}, lambda *_: True, learning_rate=first_rate, **given).folder
         train(resume=folder, learning_rate=0.01)
     (_, same, count), (_, changed, _) = rows("runs")
-    assert count == 2 and "earlier" not in same and "earlier=learning_rate=0.5 until 18" in changed
+    assert count == 2 and (same, changed) == ("dqn", "dqn (learning_rate=0.5 until 18)")
 
 
 def test_results_of_evaluate_are_compared_on_their_own_task(train, shop, monkeypatch):

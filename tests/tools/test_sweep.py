@@ -102,7 +102,8 @@ def test_study_in_the_manual_is_read_however_it_was_saved(encoding):
     [
         ("seeds = 3", "seeds must be a list"),
         ("seeds = [1, 1]", "repeated"),
-        ("seeds = [1]\nseed = 2", "study's seeds"),
+        ("seeds = [1]\nseed = 2", "study's `seeds`"),
+        ("seed = [1, 2]", "study's `seeds`"),
         ("seeds = [1", "a.toml: Unclosed array"),
         ("[variant.a]\ngamma = 0.9", "--variant"),
         ("[variants]\na = 3", "variants.a must be a table"),
@@ -126,7 +127,8 @@ def test_mistake_in_a_study_is_named(text, cause):
     [
         (["--vary", "gamma=0.9,7"], "gamma=7: gamma must be from 0 to 1"),
         (["--vary", "gamma=0.9,high"], "--gamma"),
-        (["--vary", "gama=0.9"], "--gama"),
+        (["--vary", "gama=0.9"], "no --gama. Is it --gamma"),
+        (["dqn.py"], "Put `--` before dqn.py"),
         (["--vary", "gamma"], "NAME=VALUE"),
         (["--vary", "env-id=probes:Probe-v0,Nonsense-v0"], "Nonsense"),
         (["--vary", "env-kwargs.lenghts=1"], "lenghts"),
@@ -164,21 +166,24 @@ def test_copy_is_trained_past_a_failure_and_names_stay_text(capsys):
     lines = [f"{name} = {json.dumps(x)}" for name, x in TINY.items() if name != "env_kwargs"]
     lines += ['script = "my copy.py"', "seeds = [1]", "workers = true", "baselines.rule = 4"]
     lines += ['env-kwargs = { actions = "discrete", lengths = [5] }']
+    lines += ['[tasks."my task"]']
     lines += ['[variants.broken]\nenv-kwargs = { fault = "raise", fault_at = 3 }']
     lines += ["""[variants."a=$(b), c"]\nenv-kwargs.marker = '$HOME "x", y'"""]
     Path("my study/a.toml").write_text("\n".join(lines))
-    with pytest.raises(ToolError, match="1 of 2 runs failed:\n  runs/a/broken/seed=1$"):
+    with pytest.raises(ToolError, match="1 of 2 runs failed:\n  runs/a/my task/broken/seed=1$"):
         tool.sweep("my study/a.toml", jobs=2)
     printed = capsys.readouterr().out
-    assert "FAILED\n  ZeroDivisionError" in printed and r"| a=\$(b), c | 5.0 |" in printed
-    saved = json.loads(Path("runs/a/a=$(b), c/seed=1/args.json").read_text())
+    assert "FAILED\n  ZeroDivisionError" in printed and r"| my task | a=\$(b), c | 5.0 |" in printed
+    saved = json.loads(Path("runs/a/my task/a=$(b), c/seed=1/args.json").read_text())
     assert saved["env_kwargs"]["marker"] == '$HOME "x", y'
     table = csv.DictReader(Path("runs/a/table.csv").read_text().splitlines())
     assert [row["group"] for row in table] == ["a=$(b), c", "rule"]
     assert Path("runs/a/figure.png").exists()
 
 
-def test_stop_saves_and_leaves_no_process_and_only_missing_runs_are_added(command, capsys):
+def test_stop_saves_and_leaves_no_process_and_only_missing_runs_are_added(
+    command, capsys, monkeypatch
+):
     program = "from onefile_rl.sweep import main; main()"
     words = ["--jobs", "1", "--seeds", "1", "2"]
     process = start("-c", program, *words, "--", *SLOWING, cwd=".")
@@ -189,13 +194,15 @@ def test_stop_saves_and_leaves_no_process_and_only_missing_runs_are_added(comman
     assert children and not any(child.is_running() for child in children)
     assert 39 <= saved_timesteps("my $runs/seed=1") <= 41 and not Path("my $runs/seed=2").exists()
 
-    slowing = Path("slowing.py")
-    slowing.write_text(slowing.read_text().replace("time.sleep(2)", "pass"))
+    Path("hurry").touch()
     command("--jobs", "2", *words[2:], "--", *SLOWING)
     assert "| dqn | 5.0 | 5.0 / 5.0 |" in capsys.readouterr().out
     assert len(results("my $runs/seed=1")["history"]) == 2
     command("--seeds", "2", "1", "--", *SLOWING)
     assert "0 of 2 runs are to train" in capsys.readouterr().out
+    monkeypatch.setattr(sys.modules["slowing"], "__file__", "probes.py")  # as if it were edited
+    with pytest.raises(SystemExit, match="code of slowing:Slowing-v0 has changed"):
+        command("--seeds", "1", "2", "3", "--", *SLOWING)
 
 
 def test_warned_job_saves_and_is_requeued(monkeypatch):
