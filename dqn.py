@@ -108,7 +108,7 @@ class Args(metaclass=Layered):
     target_network_frequency: int = 100  # timesteps, not updates, between target copies (C)
     tau: float = 1.0  # how far the target network moves in a copy; the paper's is 1
     gamma: float = 0.99  # discount for each timestep (γ)
-    learning_rate: float = 3e-4  # Adam's step size
+    learning_rate: float = 3e-4  # Adam's step size; higher is sooner, but often collapses late
     anneal_lr: bool = True  # lower the learning rate linearly to 0 over the budget
     adam_eps: float = 1e-8  # Adam's ε
     weight_decay: float = 0.0  # a step shrinks every weight by this times the learning rate
@@ -116,7 +116,7 @@ class Args(metaclass=Layered):
     huber_delta: float | None = None  # the loss turns linear past this error; None keeps it squared
     start_e: float = 1.0  # chance of a random action at the start (ε)
     end_e: float = 0.05  # and after annealing
-    exploration_fraction: float = 0.5  # share of the budget over which ε falls
+    exploration_fraction: float = 0.5  # share of the budget over which ε falls; Taxi needs half
     max_hold: int = 10_000  # most timesteps that a random action is held for; 1 is plain ε-greedy
     apex_epsilons: bool = False  # instead, a fixed ε for each environment, from 0.4 down to 0.4⁸
     double: bool = False  # double Q-learning: the online network picks the next action
@@ -150,6 +150,7 @@ class Args(metaclass=Layered):
     eval_max_steps: int = 10_000  # with no time limit, cut here, or at twice training's longest
     device: str = "auto"  # auto (CUDA if there is any), cpu, cuda, cuda:1, ...
     threads: int = 1  # torch's CPU threads
+    bfloat16: bool = False  # learn with hidden layers in bfloat16, on a CPU that has it
 
 
 ALGORITHM = "dqn"
@@ -224,6 +225,12 @@ def epsilon_at(args: Args, timesteps: int, env: int, envs: int) -> float:
 # ---- Networks ------------------------------------------------------------------------------------
 
 
+class Output(nn.Linear):
+    @torch.autocast("cpu", enabled=False)  # bfloat16's 3 digits cannot tell close values apart
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x.float())
+
+
 def q_network(args: Args, task: "Task") -> nn.Sequential:
     """Observations to a Q value for each action, [B, A]."""
     encoder = Encoder(args, task)  # standardises, and convolves any image
@@ -232,7 +239,7 @@ def q_network(args: Args, task: "Task") -> nn.Sequential:
         layers += [nn.Linear(inputs, outputs), nn.ReLU()]
     if args.layer_norm:
         layers.insert(-1, nn.LayerNorm(outputs))
-    return nn.Sequential(*layers, nn.Linear(outputs, task.actions.size))
+    return nn.Sequential(*layers, Output(outputs, task.actions.size))
 
 
 @torch.no_grad()
@@ -286,7 +293,7 @@ class Agent(nn.Module):
         if all(holds):  # no need to ask the network
             qs = torch.empty(len(holds), self.action_count)
         else:
-            qs = self.online(torch.as_tensor(observations, device=args.device)).cpu()
+            qs = self(torch.as_tensor(observations, device=args.device)).cpu()
         for env, hold in enumerate(holds):
             if hold:
                 qs[env] = hold.pop()
@@ -302,7 +309,8 @@ class Agent(nn.Module):
         batch = replay.transitions(replay.sample(args.batch_size))
         batch["rewards"] = self.value_scale(batch["rewards"], batch["discounts"])
         tensors = {name: torch.as_tensor(x, device=args.device) for name, x in batch.items()}
-        self.charts |= self.learn(**tensors)
+        with torch.autocast("cpu", enabled=args.bfloat16, cache_enabled=False):
+            self.charts |= self.learn(**tensors)
         self.updates += 1
 
     def learn(
@@ -1250,8 +1258,7 @@ class Run:  # it charts, saves and evaluates whenever those fall due
         folder.mkdir(exist_ok=True)
         policy = snapshot(self.agent, self.envs)
         write(folder / "policy.pt", policy)
-        versions = dict(torch=torch.__version__, gymnasium=gym.__version__, numpy=np.__version__)
-        about = dict(policy["args"], algorithm=ALGORITHM, versions=versions)
+        about = dict(policy["args"], algorithm=ALGORITHM)
         for name, content in (("args.json", about), ("results.json", self.agent.results)):
             (folder / name).write_text(json.dumps(content, indent=2, skipkeys=True))
 

@@ -1131,8 +1131,7 @@ class Run:  # it charts, saves and evaluates whenever those fall due
         folder.mkdir(exist_ok=True)
         policy = snapshot(self.agent, self.envs)
         write(folder / "policy.pt", policy)
-        versions = dict(torch=torch.__version__, gymnasium=gym.__version__, numpy=np.__version__)
-        about = dict(policy["args"], algorithm=ALGORITHM, versions=versions)
+        about = dict(policy["args"], algorithm=ALGORITHM)
         for name, content in (("args.json", about), ("results.json", self.agent.results)):
             (folder / name).write_text(json.dumps(content, indent=2, skipkeys=True))
 

@@ -118,9 +118,8 @@ class Args(metaclass=Layered):
     noisy_e: float = 1.0  # chance of a random action at the start (ε); the paper's is 0
     start_e: float = 1.0  # the same, with --no-noisy
     end_e: float = 0.05  # and then after annealing
-    exploration_fraction: float = 0.5  # share of the budget over which ε falls
+    exploration_fraction: float = 0.5  # share of the budget over which ε falls; Taxi needs half
     max_hold: int = 10_000  # most timesteps that a random action is held for; 1 is plain ε-greedy
-    apex_epsilons: bool = False  # instead, a fixed ε for each environment, from 0.4 down to 0.4⁸
     double: bool = True  # double Q-learning: the online network picks the next action
     noisy: bool = True  # explore by noise in the weights; --no-noisy is ε-greedy
     noisy_std: float = 0.25  # the noise's scale at the start (σ0)
@@ -167,6 +166,7 @@ class Args(metaclass=Layered):
     eval_max_steps: int = 10_000  # with no time limit, cut here, or at twice training's longest
     device: str = "auto"  # auto (CUDA if there is any), cpu, cuda, cuda:1, ...
     threads: int = 1  # torch's CPU threads
+    bfloat16: bool = False  # learn with hidden layers in bfloat16, on a CPU that has it
 
 
 ALGORITHM = "rainbow"
@@ -273,7 +273,7 @@ def dueling_logits(values: Tensor, advantages: Tensor) -> Tensor:  # [B, Z], [B,
 
 
 def at_actions(outputs: Tensor, actions: Tensor) -> Tensor:  # [B, A, Z], [B] -> [B, Z]
-    return outputs.gather(1, actions[:, None, None].expand(-1, 1, outputs.shape[2])).squeeze(1)
+    return outputs.take_along_dim(actions[:, None, None], 1).squeeze(1)
 
 
 def greedy_actions(qs: Tensor, masks: Any) -> Tensor:  # [B, A], [B, A] or None -> [B]
@@ -283,11 +283,9 @@ def greedy_actions(qs: Tensor, masks: Any) -> Tensor:  # [B, A], [B, A] or None 
     return qs.argmax(1)
 
 
-def epsilon_at(args: Args, timesteps: int, env: int, envs: int) -> float:
+def epsilon_at(args: Args, timesteps: int) -> float:
     if timesteps < args.learning_starts:  # an untrained network has nothing to exploit
         return 1.0
-    if args.apex_epsilons:  # Horgan et al. 2018
-        return 0.4 ** (1 + 7 * env / max(1, envs - 1))
     progress = min(1, timesteps / max(1, args.exploration_fraction * args.total_timesteps))
     if args.noisy:  # it falls to 0, as random actions bias an n-step return
         return args.noisy_e * (1 - progress)
@@ -311,6 +309,10 @@ class NoisyLinear(nn.Linear):
         if not noise:
             return super().forward(x)
         noise_in, noise_out = noise  # one draw for the batch, so one matrix product serves it all
+        if len(x) <= 32:  # for a few rows, scaling x and y costs less than building the weights
+            return super().forward(x) + noise_out * linear(
+                x * noise_in, self.weight_std, self.bias_std
+            )
         weight = self.weight.addcmul(self.weight_std, noise_out.outer(noise_in))
         return linear(x, weight, self.bias.addcmul(self.bias_std, noise_out))
 
@@ -326,7 +328,8 @@ class Stream(nn.Module):
 
     def forward(self, features: Tensor, noise: Sequence) -> Tensor:
         hidden = self.norm(self.hidden(features, noise[:2])).relu()
-        return self.output(hidden, noise[2:])
+        with torch.autocast("cpu", enabled=False):  # bfloat16 cannot tell close values apart
+            return self.output(hidden.float(), noise[2:])
 
 
 class QNetwork(nn.Module):
@@ -388,9 +391,10 @@ class Agent(nn.Module):
         self.timesteps = self.updates = 0
         self.charts: dict = {}  # a number put here is charted
 
-    def forward(self, observations: Tensor) -> Tensor:
-        return self.online(observations)
+    def forward(self, observations: Tensor, noisy: bool = False) -> Tensor:
+        return self.online(observations, noisy)
 
+    @torch.autocast("cpu", enabled=False)
     def q_values(self, outputs: Tensor) -> Tensor:  # [..., Z] -> [...]
         if not self.args.distributional:
             return outputs.squeeze(-1)
@@ -407,9 +411,9 @@ class Agent(nn.Module):
         """
         args = self.args
         inputs = torch.as_tensor(observations, device=args.device)
-        qs = self.q_values(self.online(inputs, args.noisy and not deterministic)).cpu()
+        qs = self.q_values(self(inputs, args.noisy and not deterministic)).cpu()
+        epsilon = 0 if deterministic else epsilon_at(args, self.timesteps)
         for env, hold in enumerate(holds or [[] for _ in qs]):
-            epsilon = 0 if deterministic else epsilon_at(args, self.timesteps, env, len(qs))
             if not hold and torch.rand(()) < epsilon:
                 # P(length ≥ n) = n^(-1/ε), so long holds fade as ε does. They hinder fine control.
                 length = int(min(torch.rand(()) ** -epsilon, args.max_hold))  # type: ignore
@@ -431,7 +435,8 @@ class Agent(nn.Module):
         if not args.distributional:
             batch["rewards"] = self.value_scale(batch["rewards"], batch["discounts"])
         tensors = {name: torch.as_tensor(x, device=args.device) for name, x in batch.items()}
-        charts, errors = self.learn(**tensors)
+        with torch.autocast("cpu", enabled=args.bfloat16, cache_enabled=False):
+            charts, errors = self.learn(**tensors)
         replay.update_priorities(slots, errors.numpy(force=True))
         self.charts |= charts
         self.updates += 1
@@ -1528,8 +1533,7 @@ class Run:  # it charts, saves and evaluates whenever those fall due
         folder.mkdir(exist_ok=True)
         policy = snapshot(self.agent, self.envs)
         write(folder / "policy.pt", policy)
-        versions = dict(torch=torch.__version__, gymnasium=gym.__version__, numpy=np.__version__)
-        about = dict(policy["args"], algorithm=ALGORITHM, versions=versions)
+        about = dict(policy["args"], algorithm=ALGORITHM)
         for name, content in (("args.json", about), ("results.json", self.agent.results)):
             (folder / name).write_text(json.dumps(content, indent=2, skipkeys=True))
 

@@ -136,6 +136,7 @@ class Args(metaclass=Layered):
     eval_max_steps: int = 10_000  # with no time limit, cut here, or at twice training's longest
     device: str = "auto"  # auto (CUDA if there is any), cpu, cuda, cuda:1, ...
     threads: int = 1  # torch's CPU threads
+    bfloat16: bool = False  # learn with hidden layers in bfloat16, on a CPU that has it
 
 
 ALGORITHM = "sac"
@@ -204,13 +205,19 @@ def temperature_loss(log_alpha: Tensor, entropy: Tensor, target_entropy: float) 
 # ---- Networks ------------------------------------------------------------------------------------
 
 
+class Output(nn.Linear):
+    @torch.autocast("cpu", enabled=False)  # bfloat16's 3 digits cannot tell close values apart
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x.float())
+
+
 def mlp(sizes: Sequence, batch_norm: bool = False) -> nn.Sequential:
     layers: list = []
     for inputs, outputs in pairwise(sizes[:-1]):
         layers += [nn.Linear(inputs, outputs), nn.ReLU()]
         if batch_norm:  # with a smaller ε, a unit that seldom fires is magnified 300-fold
             layers.append(nn.BatchNorm1d(outputs, eps=1e-3, momentum=0.01))
-    return nn.Sequential(*layers, nn.Linear(*sizes[-2:]))
+    return nn.Sequential(*layers, Output(*sizes[-2:]))
 
 
 class TwinCritics(nn.Module):
@@ -282,7 +289,8 @@ class Agent(nn.Module):
         # Values are learned less their mean, which takes (1 - discount) × mean from each reward.
         batch["rewards"] = self.value_scale(batch["rewards"], batch["discounts"])
         tensors = {name: torch.as_tensor(x, device=args.device) for name, x in batch.items()}
-        self.charts |= self.learn(**tensors)
+        with torch.autocast("cpu", enabled=args.bfloat16, cache_enabled=False):
+            self.charts |= self.learn(**tensors)
         self.updates += 1
 
     def learn(
@@ -1143,8 +1151,7 @@ class Run:  # it charts, saves and evaluates whenever those fall due
         folder.mkdir(exist_ok=True)
         policy = snapshot(self.agent, self.envs)
         write(folder / "policy.pt", policy)
-        versions = dict(torch=torch.__version__, gymnasium=gym.__version__, numpy=np.__version__)
-        about = dict(policy["args"], algorithm=ALGORITHM, versions=versions)
+        about = dict(policy["args"], algorithm=ALGORITHM)
         for name, content in (("args.json", about), ("results.json", self.agent.results)):
             (folder / name).write_text(json.dumps(content, indent=2, skipkeys=True))
 
@@ -1269,11 +1276,7 @@ class Actions:
         return np.where(self.whole, actions.round(), actions)
 
     def to_env(self, actions: ndarray) -> Any:
-        space = self.space
-        actions = self.stretched(actions)
-        if isinstance(space, Box):  # the usual case, sooner
-            return actions.astype(space.dtype).reshape(-1, *space.shape)
-        return batched(space, [unflatten(space, x) for x in actions])
+        return batched(self.space, [unflatten(self.space, x) for x in self.stretched(actions)])
 
     def put_logged(self, actions: ndarray, infos: dict) -> None:
         for row in np.flatnonzero(infos[f"_{ACTION_TAKEN}"]):

@@ -1,4 +1,4 @@
-"""Trains with a script's update compiled into one graph, which needs a C++ compiler.
+"""Trains with a script's update compiled into one graph, and its acting too.
 
     onefile-rl-compile sac.py --env-id HalfCheetah-v5
 
@@ -10,32 +10,81 @@ is an ordinary one: it resumes and evaluates with or without this tool. From Pyt
 
 An LSTM, a scheduler, a hook on a gradient or an optimiser other than Adam is compiled in pieces,
 which gains little. If an edit leaves a weight out of only some steps' losses, its gradient there
-is 0, not None.
+is 0, not None. With no C++ compiler, or a torch whose private names have changed, it says so and
+trains uncompiled.
 """
 
 import sys
+import time
+from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
+from pkgutil import resolve_name
 from typing import Any
 
 import torch
 
 from .launch import main_of
 
+PRIVATE_NAMES = (
+    "torch._dynamo.config:trace_autograd_ops",
+    "torch._dynamo.exc:FailOnRecompileLimitHit",
+    "torch._dynamo.exc:TorchDynamoException",
+    "torch._dynamo.variables:ConstantVariable.create",
+    "torch._inductor.cpp_builder:get_cpp_compiler",
+    "torch._inductor.exc:InductorError",
+    "torch:Tensor._backward_hooks",
+    "torch:Tensor._post_accumulate_grad_hooks",
+)
+CALLS_BEFORE_COMPILING = 2_000  # of acting. Fewer would not repay the seconds that it takes
+
+
+def obstacle() -> str:
+    """Why nothing can be compiled here, if that is so."""
+    for name in PRIVATE_NAMES:
+        try:
+            resolve_name(name)
+        except (AttributeError, ImportError):
+            return f"torch {torch.__version__} has no {name.replace(':', '.')}"
+    try:
+        torch._inductor.cpp_builder.get_cpp_compiler()
+    except RuntimeError:
+        return "there is no C++ compiler"
+    return ""
+
+
+def give_up(cause: str) -> None:
+    print(f"Training uncompiled: {cause.strip().splitlines()[0]}", file=sys.stderr)
+
 
 @contextmanager
 def compiled(script: Any) -> Iterator[None]:
-    """While this lasts, each Agent that the script makes has a compiled `learn`."""
+    """While this lasts, each Agent that the script makes has a compiled `learn` and `forward`."""
+    if cause := obstacle():
+        give_up(cause)
+        yield
+        return
+    # torch's cache ignores the vector width, and an AVX-512 kernel miscomputes on AVX2.
+    torch.compiler.config.cache_key_tag = torch.backends.cpu.get_cpu_capability()
     plain = script.Agent
 
     class Agent(plain):  # type: ignore[misc, valid-type]
-        __slots__ = ("compiled_learn",)  # or it would be in vars(agent), all of which a run saves
+        # Or they would be in vars(agent), all of which a run saves.
+        __slots__ = ("compiled_learn", "compiled_forward")
+
+        def __init__(self, *given: Any, **named: Any) -> None:
+            super().__init__(*given, **named)
+            self.compiled_learn = CompiledLearn(self, super().learn)
+            self.compiled_forward = CompiledForward(self, plain.forward)
 
         def learn(self, *batch: Any, **named: Any) -> Any:
-            if not hasattr(self, "compiled_learn"):
-                self.compiled_learn = CompiledLearn(self, super().learn)
             return self.compiled_learn(*batch, **named)
+
+        def forward(self, *inputs: Any, **named: Any) -> Any:
+            if named or torch.compiler.is_compiling() or not torch.is_inference_mode_enabled():
+                return plain.forward(self, *inputs, **named)
+            return self.compiled_forward(*inputs)
 
     changes: dict[str, Any] = {"Agent": Agent}
     if hasattr(script, "clip_grad_norm_"):  # its `foreach` kernel is slow to call from a graph
@@ -46,6 +95,50 @@ def compiled(script: Any) -> Iterator[None]:
         yield
     finally:
         vars(script).update(before)
+
+
+class Attributes(torch.nn.Module):
+    """An agent's, under a class that torch can pickle, as it does a graph's guards."""
+
+    def __init__(self, agent: Any) -> None:
+        self.__dict__ = vars(agent)
+
+
+class CompiledForward:
+    """Acting, by an ahead-of-time graph: torch.compile's call costs more than a small network."""
+
+    def __init__(self, agent: Any, forward: Callable) -> None:
+        self.agent = agent
+        self.attributes = Attributes(agent)
+        self.plain = forward
+        self.calls: Counter = Counter()
+        self.graphs: dict[tuple, Callable] = {}
+
+    def __call__(self, *inputs: Any) -> Any:
+        kind = tuple(x if isinstance(x, bool) else getattr(x, "shape", None) for x in inputs)
+        if kind in self.graphs:
+            try:
+                return self.graphs[kind](self.attributes, *inputs)
+            except RuntimeError:  # its guards found that the network has changed
+                del self.graphs[kind]
+        started = time.perf_counter()
+        outputs = self.plain(self.agent, *inputs)
+        if time.perf_counter() - started < 0.001:  # or the arithmetic is the cost
+            self.calls[kind] += 1
+            if self.calls[kind] == CALLS_BEFORE_COMPILING and self.agent.args.device == "cpu":
+                self.build(kind, inputs)
+        return outputs
+
+    def build(self, kind: tuple, inputs: tuple) -> None:
+        plain = self.plain
+
+        def forward(agent: Any, *inputs: Any) -> Any:
+            return plain(agent, *inputs)
+
+        options: Any = {"cpp_wrapper": True, "fallback_random": True}
+        with suppress(Exception):  # an LSTM or an edit that is no one graph acts as it did
+            function: Any = torch.compile(forward, fullgraph=True, options=options)
+            self.graphs[kind] = function.aot_compile(((self.attributes, *inputs), {}))
 
 
 class CompiledLearn:
@@ -69,6 +162,10 @@ class CompiledLearn:
             try:
                 with rates_as_tensors(self.adams):
                     return self.compiled(*batch, **named)
+            except torch._inductor.exc.InductorError as error:  # such as for a missing Python.h
+                give_up(str(error))
+                self.as_pieces()  # for torch's own optimisers
+                self.compiled = self.plain
             except (errors.TorchDynamoException, errors.FailOnRecompileLimitHit) as error:
                 cause = str(error).splitlines()[0]
                 print(f"Compiling in pieces, which gains less: {cause}", file=sys.stderr)
@@ -85,8 +182,6 @@ class CompiledLearn:
         return torch.compile(self.plain, fullgraph=fullgraph, options=options)
 
     def as_one_graph(self) -> Callable:
-        # torch's cache ignores the vector width, and an AVX-512 kernel miscomputes on AVX2.
-        torch.compiler.config.cache_key_tag = torch.backends.cpu.get_cpu_capability()
         torch.compiler.reset()  # or a sweep would reach the limit on recompiling
         for optimizer in optimizers_in(vars(self.agent)):
             if is_plain_adam(optimizer):

@@ -3,9 +3,11 @@
     onefile-rl-sweep --seeds 1 2 3 --vary gamma=0.9,0.995 -- ppo_continuous.py --run-dir runs/gamma
     onefile-rl-sweep study.toml
 
-Each is an ordinary run, in a folder below --run-dir, with its output in log.txt. A wrong flag is
-refused before any starts. A run that fails is reported, and the others go on. Ctrl-C saves them
-all. The same command carries on, more seeds or values add only the missing runs, and a larger
+Each is an ordinary run, in a folder below --run-dir, with its output in log.txt and the
+libraries' versions in versions.txt. A wrong flag is refused before any starts. A run that fails is
+reported, and the others go on. Ctrl-C saves them all.
+
+The same command carries on, more seeds or values add only the missing runs, and a larger
 budget extends them. It is refused once other flags, the script or your environment's module have
 changed. With no seeds and nothing varied, --run-dir is itself the one run.
 

@@ -7,6 +7,8 @@ import sys
 from contextlib import ExitStack, chdir, redirect_stderr, redirect_stdout
 from dataclasses import dataclass, fields, replace
 from difflib import get_close_matches
+from functools import cache
+from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -34,6 +36,7 @@ class Job:
     def prepare(self) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
         (self.folder / ENVIRONMENT).write_text(self.environment)
+        (self.folder / "versions.txt").write_text(versions())
 
     def words(self) -> list[str]:
         """What follows the tools: it starts the run, or carries it on."""
@@ -51,6 +54,12 @@ class Job:
 
     def is_finished(self) -> bool:
         return self.timesteps() == self.budget and bool(self.results().get("eval"))
+
+
+@cache
+def versions() -> str:
+    """Of every installed package, as a file of requirements."""
+    return "".join(sorted({f"{x.name}=={x.version}\n" for x in distributions()}))
 
 
 def jobs_for(trials: list[Trial]) -> list[Job]:

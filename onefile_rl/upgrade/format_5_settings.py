@@ -28,6 +28,9 @@ def new_settings(algorithm: str, old: dict[str, Any]) -> dict[str, Any]:
         settings["max_hold"] = 1
     if algorithm == "rainbow":
         settings["noisy_e"] = 0.0
+        del settings["apex_epsilons"]
+    if algorithm in ("dqn", "rainbow", "sac"):
+        settings["bfloat16"] = False
     if algorithm == "ppo_continuous":
         del settings["pink_noise"]
     if old["env_id"] == "make_env":
@@ -48,6 +51,8 @@ def dropped(algorithm: str, old: dict[str, Any]) -> dict[str, str]:
         notes["eval_env_id"] = f"{task} are dropped, {outcome}. Use onefile-rl-evaluate."
     if algorithm == "ppo_continuous" and old["pink_noise"]:
         notes["pink_noise"] = "--pink-noise is dropped, so the run now explores with white noise."
+    if algorithm == "rainbow" and old["apex_epsilons"]:
+        notes["apex_epsilons"] = "--apex-epsilons is dropped, so every environment has the same ε."
     if old["capture_video"]:
         notes["capture_video"] = "--capture-video is dropped. Use onefile-rl-evaluate."
     if old["track"]:

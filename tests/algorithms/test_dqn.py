@@ -114,9 +114,12 @@ def test_schedules_follow_timesteps_not_vector_steps(script, train, spy, envs):
         assert betas == pytest.approx(0.4 + 0.6 * progress, abs=0.6 * slack)
 
 
-@pytest.mark.parametrize("apex, epsilons", [(False, [0.3, 0.3]), (True, [0.4, 0.4**8])])
+@pytest.mark.parametrize(
+    "script, apex, epsilons",
+    [(dqn, {}, [0.3] * 2), (rainbow, {}, [0.3] * 2), (dqn, {"apex_epsilons": True}, [0.4, 0.4**8])],
+)
 def test_share_of_random_actions_is_epsilon(script, train, apex, epsilons):
-    agent = train(end_e=0.3, apex_epsilons=apex, **greedy(script)).agent
+    agent = train(end_e=0.3, **apex, **greedy(script)).agent
     actions = torch.stack([agent.act(torch.zeros(2, 1)) for _ in range(1500)])
     changed = actions != agent.act(torch.zeros(2, 1), deterministic=True)
     assert (2 * changed.float().mean(0)).tolist() == pytest.approx(epsilons, abs=0.06)

@@ -204,8 +204,15 @@ def test_no_noisy_is_epsilon_greedy(train, spy):
 @pytest.mark.parametrize("noisy_e", [0, 0.6])
 def test_beside_the_noise_epsilon_falls_to_zero(noisy_e):
     args = rainbow.Args(noisy_e=noisy_e)
-    epsilons = [rainbow.epsilon_at(args, now, 0, 1) for now in (999, 25_000, 50_000, 90_000)]
+    epsilons = [rainbow.epsilon_at(args, now) for now in (999, 25_000, 50_000, 90_000)]
     assert epsilons == pytest.approx([1, noisy_e / 2, 0, 0])
+
+
+def test_noisy_layer_gives_the_same_for_few_rows_as_for_many():
+    layer, inputs = rainbow.NoisyLinear(3, 2, rainbow.Args()), torch.randn(40, 3)
+    noise = torch.randn(3), torch.randn(2)
+    torch.nn.init.normal_(layer.weight_std)
+    torch.testing.assert_close(layer(inputs[:4], noise), layer(inputs, noise)[:4])
 
 
 def test_no_dueling_has_one_stream(train, spy):

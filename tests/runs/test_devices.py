@@ -1,18 +1,23 @@
 """Compiling and other devices give what stock torch gives on a CPU."""
 
 import shutil
+from dataclasses import replace
 from functools import partial
 from unittest.mock import patch
 
 import pytest
 import torch
+from gymnasium.spaces import Discrete
 
 import dqn
 import ppo_discrete
 import ppo_recurrent
 import rainbow
-from harness import PPOS, SCRIPTS, only, weights
-from onefile_rl.compile import CompiledLearn
+import sac
+from bare_agents import agent_of
+from harness import PPOS, SCRIPTS, first_network, only, weights
+from onefile_rl import compile as compile_tool
+from onefile_rl.compile import compiled
 from probes import RANDOM
 
 CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -43,15 +48,59 @@ def test_compiled_and_plain_updates_agree(script, train, device, capsys):
     close(*(weights(train(resume=run.folder, total_timesteps=72).folder) for run in runs))
 
 
+@COMPILER
 @only(dqn)
-def test_compile_cache_from_another_processor_is_not_trusted(script, train, monkeypatch):
-    agent, tags = train().agent, set()
+def test_compiled_acting_follows_the_weights_and_gives_way_to_an_edit(script, monkeypatch):
+    monkeypatch.setattr(compile_tool, "CALLS_BEFORE_COMPILING", 1)
+    with compiled(script):
+        agent = agent_of(script, script.Args(device="cpu"), Discrete(2))
+    observations = torch.ones(1, 1)
+
+    @torch.inference_mode()
+    def acts_as_its_network():
+        close(agent(observations), agent.online(observations))
+        return bool(agent.compiled_forward.graphs)
+
+    assert any(acts_as_its_network() for _ in range(100))  # a slow call does not count
+    agent.online[-1].bias.data += 1
+    agent.online[0].normalizers[0].mean += 1
+    assert acts_as_its_network()
+    agent.online[0].normalizers[0].clip = 0.1
+    agent.online[0].normalizers[0].mean += 1
+    assert not acts_as_its_network()
+
+
+@only(dqn)
+def test_compile_cache_from_another_processor_is_not_trusted(script, monkeypatch):
+    tags = set()
     monkeypatch.setattr(torch.compiler.config, "cache_key_tag", "")
     for vectors in ("AVX2", "AVX512"):
         monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda name=vectors: name)
-        CompiledLearn(agent, agent.learn).as_one_graph()
-        tags.add(torch.compiler.config.cache_key_tag)
+        with compiled(script):
+            tags.add(torch.compiler.config.cache_key_tag)
     assert len(tags) == 2
+
+
+@only(dqn, rainbow, sac)
+def test_bfloat16_is_only_in_the_hidden_layers_of_an_update(script, train):
+    folder = train(RANDOM).folder
+    gradients = []
+    for bfloat16 in (False, True):
+        run = train(resume=shutil.copytree(folder, f"{bfloat16}"))
+        agent = run.agent
+        agent.args = replace(agent.args, bfloat16=bfloat16)
+        layers = [x for x in first_network(agent).modules() if isinstance(x, torch.nn.Linear)]
+        kinds = [], []
+        for layer, seen in zip((layers[0], layers[-1]), kinds):
+            layer.register_forward_hook(lambda *call, seen=seen: seen.append(call[2].dtype))
+        torch.manual_seed(0)
+        agent.update(run.experience, 0)
+        assert set(kinds[0]) == {torch.bfloat16 if bfloat16 else torch.float32}
+        assert set(kinds[1]) == {torch.float32}
+        gradients.append(torch.cat([x.weight.grad.flatten() for x in layers]))
+        agent.act(torch.zeros(1, 1))
+        assert kinds[0][-1] == torch.float32
+    assert 0 < gradients[0].dist(gradients[1]) < 0.1 * gradients[0].norm()
 
 
 @only(dqn)

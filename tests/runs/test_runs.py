@@ -3,7 +3,6 @@
 import json
 import shutil
 
-import numpy as np
 import pytest
 import torch
 
@@ -80,7 +79,7 @@ def test_run_folder(script, train):
     assert not (run.folder / "best").exists()
     assert [len(run.results["eval"][mode]) for mode in ("deterministic", "stochastic")] == [3, 3]
     saved = json.loads((run.folder / "args.json").read_text())
-    assert (saved["total_timesteps"], saved["versions"]["numpy"]) == (1000, np.__version__)
+    assert saved["total_timesteps"] == 1000
     for name in ("policy.pt", "checkpoint.pt"):
         assert torch.load(run.folder / name, weights_only=True)["format"] == 5
     expected = {f"losses/{name}" for name in CHARTS[script.ALGORITHM].split()}

@@ -5,6 +5,7 @@ import inspect
 import shutil
 import sys
 import textwrap
+from contextlib import ExitStack
 
 import pytest
 import torch
@@ -147,6 +148,27 @@ def test_optimiser_changed_in_mid_run_is_obeyed(script, train, edit, monkeypatch
     monkeypatch.setattr(script.Agent, "update", edited_update)
     fast, plain = (train(RANDOM, compile=x, anneal_lr=False) for x in (True, False))
     torch.testing.assert_close(weights(fast.folder), weights(plain.folder), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("lack", ["compiler", "private name", "headers"])
+def test_what_cannot_compile_says_so_in_one_line_and_trains(
+    train, monkeypatch, capsys, request, lack
+):
+    def fail(*_, **named):
+        raise torch._inductor.exc.InductorError(RuntimeError("no Python.h\nin sight"), None)
+
+    assert not tool.obstacle()
+    if lack == "compiler":
+        request.addfinalizer((tools := ExitStack()).close)
+        tools.enter_context(torch._inductor.config.patch({"cpp.cxx": ("no-such-compiler",)}))
+    elif lack == "private name":
+        monkeypatch.delattr(torch._dynamo.exc, "FailOnRecompileLimitHit")
+    else:
+        monkeypatch.setattr(torch, "compile", lambda *_, **options: fail)
+    fast, plain = (train(RANDOM, compile=compile) for compile in (True, False))
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith("Training uncompiled: ")
+    assert torch.equal(weights(fast.folder), weights(plain.folder))
 
 
 def test_command_trains_a_copy_with_the_flags_after_it(script, monkeypatch, spy):
