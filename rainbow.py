@@ -27,7 +27,7 @@ sampling and its weights are Eq. 1 and section 3.4 of Schaul et al. 2016. Unlike
 
 - A time limit is no ending: a window that meets one bootstraps from the true last observation.
 - Warm-up actions are random. In the game presets, as in dqn_zoo, the gradient's norm is clipped.
-- Outside them, the first half of a run also has random actions, each held for a while (after
+- Outside them, there are also random actions, as in dqn.py, each held for a while (after
   Dabney et al. 2021). The noise alone does not find a distant goal.
 - Except on Atari, rewards are not clipped, and the support's ends move, ever more slowly, toward
   the lowest and highest returns that the replay's rewards could give. Each atom keeps its
@@ -115,9 +115,9 @@ class Args(metaclass=Layered):
     weight_decay: float = 0.0  # a step shrinks every weight by this times the learning rate
     max_grad_norm: float | None = None  # longer gradients are scaled down to this norm
     huber_delta: float | None = None  # with --no-distributional, where the loss turns linear
-    noisy_e: float = 1.0  # chance of a random action at the start (ε); the paper's is 0
-    start_e: float = 1.0  # the same, with --no-noisy
-    end_e: float = 0.05  # and then after annealing
+    start_e: float = 1.0  # chance of a random action at the start (ε)
+    end_e: float = 0.02  # and after annealing; at 0, what bad actions cost is forgotten
+    noisy_e: float = 1.0  # the share of that ε which is kept beside noisy nets; the paper's is 0
     exploration_fraction: float = 0.5  # share of the budget over which ε falls; Taxi needs half
     max_hold: int = 10_000  # most timesteps that a random action is held for; 1 is plain ε-greedy
     double: bool = True  # double Q-learning: the online network picks the next action
@@ -187,6 +187,7 @@ PRESETS: dict = {  # defaults, which any flag overrides
         num_envs=16,
         learning_starts=5_000,
         train_frequency=16,
+        end_e=0.05,
         exploration_fraction=0.1,
         hidden_sizes=(64,),  # dqn.py's 128 units, split between the two streams
         target_network_frequency=500,
@@ -287,9 +288,8 @@ def epsilon_at(args: Args, timesteps: int) -> float:
     if timesteps < args.learning_starts:  # an untrained network has nothing to exploit
         return 1.0
     progress = min(1, timesteps / max(1, args.exploration_fraction * args.total_timesteps))
-    if args.noisy:  # it falls to 0, as random actions bias an n-step return
-        return args.noisy_e * (1 - progress)
-    return args.start_e + progress * (args.end_e - args.start_e)
+    epsilon = args.start_e + progress * (args.end_e - args.start_e)
+    return args.noisy_e * epsilon if args.noisy else epsilon
 
 
 # ---- Networks ------------------------------------------------------------------------------------
@@ -397,7 +397,7 @@ class Agent(nn.Module):
     @torch.autocast("cpu", enabled=False)
     def q_values(self, outputs: Tensor) -> Tensor:  # [..., Z] -> [...]
         if not self.args.distributional:
-            return outputs.squeeze(-1)
+            return outputs[..., 0]
         atoms = self.support.atoms  # measured from the first, or a large offset would blur them
         return atoms[0] + outputs.softmax(-1) @ (atoms - atoms[0])
 

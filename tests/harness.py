@@ -32,7 +32,7 @@ SMALL = {
     ppo_discrete: ROLLOUT | dict(num_envs=1),
     ppo_recurrent: ROLLOUT | dict(num_envs=1, memory_size=8, sequence_length=4),
     sac: REPLAY,
-    dqn: REPLAY | dict(target_network_frequency=10),
+    dqn: REPLAY | dict(target_network_frequency=10, train_frequency=4),
     rainbow: REPLAY | PAPER | dict(target_network_frequency=10, n_step=3),
 }
 FIT_PPO = dict(

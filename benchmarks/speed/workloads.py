@@ -71,7 +71,7 @@ WORKLOADS |= {
         rollout=1024,  # and so is a turn: steps that only reset make rollouts uneven
         native=True,
     ),
-    "DQN, defaults": as_run("dqn", "CartPole-v1", (128, 128), 128, 1500, 1000, 0.25),
+    "DQN, defaults": as_run("dqn", "CartPole-v1", (128, 128), 256, 1500, 1200, 1 / 6),
     "SAC, defaults": as_run("sac", "HalfCheetah-v5", (256, 256), 256, 520, 40, 1),
     "Rainbow, defaults": as_run(
         "rainbow", "CartPole-v1", (128, 128), 128, 700, 400, 0.125, peers=("tianshou",)

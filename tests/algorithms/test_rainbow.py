@@ -198,14 +198,14 @@ def test_no_prioritized_is_uniform_and_unweighted(train):
 def test_no_noisy_is_epsilon_greedy(train, spy):
     epsilons = spy(rainbow, "epsilon_at", lambda _, result: result)
     names = train(noisy=False).agent.online.state_dict()
-    assert min(epsilons) == pytest.approx(0.05) and not any("_std" in name for name in names)
+    assert min(epsilons) == pytest.approx(0.02) and not any("_std" in name for name in names)
 
 
 @pytest.mark.parametrize("noisy_e", [0, 0.6])
-def test_beside_the_noise_epsilon_falls_to_zero(noisy_e):
+def test_share_of_epsilon_is_kept_beside_the_noise(noisy_e):
     args = rainbow.Args(noisy_e=noisy_e)
     epsilons = [rainbow.epsilon_at(args, now) for now in (999, 25_000, 50_000, 90_000)]
-    assert epsilons == pytest.approx([1, noisy_e / 2, 0, 0])
+    assert epsilons == pytest.approx([1, 0.51 * noisy_e, 0.02 * noisy_e, 0.02 * noisy_e])
 
 
 def test_noisy_layer_gives_the_same_for_few_rows_as_for_many():
