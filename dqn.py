@@ -150,11 +150,19 @@ class Args(metaclass=Layered):
     eval_max_steps: int = 10_000  # with no time limit, cut here, or at twice training's longest
     device: str = "auto"  # auto (CUDA if there is any), cpu, cuda, cuda:1, ...
     threads: int = 1  # torch's CPU threads
-    bfloat16: bool = False  # learn with hidden layers in bfloat16, on a CPU that has it
+    bfloat16: bool = False  # learn with hidden layers in bfloat16, if the CPU has it
 
 
 ALGORITHM = "dqn"
-GAMES = dict(norm_obs=False, norm_reward=False, max_grad_norm=10.0, huber_delta=1.0, max_hold=1)
+HAS_BFLOAT16 = torch.cpu.get_capabilities().get("avx512_bf16", False)  # emulated, it is slower
+GAMES = dict(
+    norm_obs=False,
+    norm_reward=False,
+    max_grad_norm=10.0,
+    huber_delta=1.0,
+    max_hold=1,
+    bfloat16=True,
+)
 PRESETS: dict = {  # defaults, which any flag overrides
     "vector": {},
     "minatar": dict(  # Young and Tian 2019, but with fewer and larger updates
@@ -289,7 +297,7 @@ class Agent(nn.Module):
         holds = holds or [[] for _ in observations]
         for env, hold in enumerate(holds):
             epsilon = 0 if deterministic else epsilon_at(args, self.timesteps, env, len(holds))
-            if not hold and torch.rand(()) < epsilon:
+            if not hold and torch.rand(()).item() < epsilon:
                 # P(length ≥ n) = n^(-1/ε), so long holds fade as ε does. They hinder fine control.
                 length = int(min(torch.rand(()) ** -epsilon, args.max_hold))  # type: ignore
                 hold += [torch.rand(self.action_count)] * length
@@ -312,7 +320,7 @@ class Agent(nn.Module):
         batch = replay.transitions(replay.sample(args.batch_size))
         batch["rewards"] = self.value_scale(batch["rewards"], batch["discounts"])
         tensors = {name: torch.as_tensor(x, device=args.device) for name, x in batch.items()}
-        with torch.autocast("cpu", enabled=args.bfloat16, cache_enabled=False):
+        with torch.autocast("cpu", enabled=args.bfloat16 and HAS_BFLOAT16, cache_enabled=False):
             self.charts |= self.learn(**tensors)
         self.updates += 1
 
@@ -334,9 +342,7 @@ class Agent(nn.Module):
         self.online.train()
         qs = at_actions(self.online(observations), actions)
         self.online.eval()
-        loss = huber_loss(
-            qs, targets, delta=args.huber_delta or inf
-        )  # at ∞, half the squared error
+        loss = huber_loss(qs, targets, delta=args.huber_delta or inf)  # at ∞, ½ the squared error
         self.optimizer.zero_grad()
         loss.backward()
         if args.max_grad_norm:
@@ -407,8 +413,8 @@ class Replay:
             self.rewards[slot] = step.rewards[env]
             self.discounts[slot] = discount
             self.ready[slot] = True
-        for env in step.dones.nonzero()[0].tolist():
-            self.in_episode[env] = False
+        for ended in step.dones.nonzero()[0]:
+            self.in_episode[ended] = False
 
     def write_frame(self, env: int, observation: ndarray, age: int) -> None:
         slot = self.heads[env] = self.shift(self.heads[env], 1)
@@ -602,8 +608,7 @@ class Normalizer(Scale):
         near = z.clamp(-KNEE, KNEE)
         return near + (z - near).abs().log1p() * z.sign()  # far readings stay small, and differ
 
-    def measure(self, batch: Tensor) -> Tensor:
-        # Follow a batch's statistics, and give which of its numbers are then far from the mean.
+    def measure(self, batch: Tensor) -> None:
         readings = batch.numpy(force=True)
         if readings.shape[1:] == self.mean.shape:
             readings = np.apply_along_axis(without_outliers, 0, readings)
@@ -616,7 +621,6 @@ class Normalizer(Scale):
             kept += mean**2  # it starts at about its own size, or 1
         constant = np.isclose(readings, mean, rtol=1e-6).all(0)  # but for rounding
         self.blend(mean, np.where(constant, kept, readings.var(0)))
-        return (abs(batch - self.mean) > FAR * self.std).flatten()
 
 
 # ---- Images --------------------------------------------------------------------------------------
@@ -694,10 +698,9 @@ class Encoder(nn.Module):
         parts = zip(self.split(observations), self.normalizers, self.towers)
         return torch.cat([tower(normalizer(x)) for x, normalizer, tower in parts], 1)
 
-    def measure(self, sample: Tensor) -> Tensor:
-        # Follow a sample's statistics, and give the share of its numbers that are then far out.
-        far = map(Normalizer.measure, self.normalizers, self.split(sample))
-        return torch.cat(list(far)).float().mean()
+    def measure(self, sample: Tensor) -> None:
+        for normalizer, part in zip(self.normalizers, self.split(sample)):
+            normalizer.measure(part)
 
 
 # ---- Following the scales ------------------------------------------------------------------------
@@ -711,7 +714,7 @@ def measure_scales(agent: Agent, replay: Replay) -> None:
     if args.norm_obs:  # no slot is drawn twice, or its readings would seem to have recurred
         chosen = torch.randperm(len(slots))[: encoder.rows_at_once].numpy()
         sample = torch.as_tensor(replay.observations(slots[chosen]), device=args.device)
-        agent.charts["charts/clipped_observations"] = encoder.measure(sample)
+        encoder.measure(sample)
     if args.norm_reward:
         agent.value_scale.measure(replay.rewards[slots], replay.discounts[slots])
         agent.charts["charts/reward_scale"] = agent.value_scale.unit
@@ -849,6 +852,7 @@ def checked(args: Args, make: Any) -> Args:
         for pattern, (low, high) in RANGES.items():
             if re.search(pattern, name) and type(value) in (int, float):
                 require(low <= value <= high, f"{name} must be from {low} to {high}.")
+    require(all(args.hidden_sizes), "Each of hidden_sizes must be 1 or more.")
     require(
         len({args.run_dir, args.resume, args.evaluate} - {None}) < 2,
         "Give one of --run-dir, --resume and --evaluate. To branch, copy.",

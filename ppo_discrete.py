@@ -203,8 +203,9 @@ def generalized_advantages(
     """
     advantages = valid * (rewards + gamma * values[1:] * ~terminals[1:] - values[:-1])  # δ, Eq. 12
     decays = np.where(valid, gamma * gae_lambda, 1)  # it passes over a simulator's wait
+    decays[dones[1:]] = 0
     for t in reversed(range(len(rewards) - 1)):
-        advantages[t] += decays[t] * ~dones[t + 1] * advantages[t + 1]  # Eq. 11
+        advantages[t] += decays[t] * advantages[t + 1]  # Eq. 11
     return advantages
 
 
@@ -308,7 +309,7 @@ class Agent(nn.Module):
             self.eval()
             self.updates += len(charts)
             for name in charts[0]:
-                self.charts[f"losses/{name}"] = fmean(x[name] for x in charts)
+                self.charts[f"losses/{name}"] = torch.stack([x[name] for x in charts]).mean()
             if args.target_kl and self.charts["losses/approx_kl"] > args.target_kl:
                 break
         if args.norm_obs:  # only now: acting and learning must see the same statistics
@@ -552,8 +553,7 @@ class Normalizer(Scale):
         near = z.clamp(-KNEE, KNEE)
         return near + (z - near).abs().log1p() * z.sign()  # far readings stay small, and differ
 
-    def measure(self, batch: Tensor) -> Tensor:
-        # Follow a batch's statistics, and give which of its numbers are then far from the mean.
+    def measure(self, batch: Tensor) -> None:
         readings = batch.numpy(force=True)
         if readings.shape[1:] == self.mean.shape:
             readings = np.apply_along_axis(without_outliers, 0, readings)
@@ -566,7 +566,6 @@ class Normalizer(Scale):
             kept += mean**2  # it starts at about its own size, or 1
         constant = np.isclose(readings, mean, rtol=1e-6).all(0)  # but for rounding
         self.blend(mean, np.where(constant, kept, readings.var(0)))
-        return (abs(batch - self.mean) > FAR * self.std).flatten()
 
 
 # ---- Images --------------------------------------------------------------------------------------
@@ -644,10 +643,9 @@ class Encoder(nn.Module):
         parts = zip(self.split(observations), self.normalizers, self.towers)
         return torch.cat([tower(normalizer(x)) for x, normalizer, tower in parts], 1)
 
-    def measure(self, sample: Tensor) -> Tensor:
-        # Follow a sample's statistics, and give the share of its numbers that are then far out.
-        far = map(Normalizer.measure, self.normalizers, self.split(sample))
-        return torch.cat(list(far)).float().mean()
+    def measure(self, sample: Tensor) -> None:
+        for normalizer, part in zip(self.normalizers, self.split(sample)):
+            normalizer.measure(part)
 
 
 @torch.no_grad()
@@ -679,7 +677,7 @@ def measure_observations(agent: Agent, observations: Tensor) -> None:
     encoder = agent.features[0]
     sample = observations[torch.randperm(len(observations))[: encoder.rows_at_once]]
     before = encoder(sample)
-    agent.charts["charts/clipped_observations"] = encoder.measure(sample)
+    encoder.measure(sample)
     after = encoder(sample)
     covariances = (before * (after - after.mean(0))).mean(0)
     slopes = (covariances + 1e-4) / (after.var(0, correction=0) + 1e-4)  # 1 for a constant input
@@ -826,6 +824,7 @@ def checked(args: Args, make: Any) -> Args:
         for pattern, (low, high) in RANGES.items():
             if re.search(pattern, name) and type(value) in (int, float):
                 require(low <= value <= high, f"{name} must be from {low} to {high}.")
+    require(all(args.hidden_sizes), "Each of hidden_sizes must be 1 or more.")
     require(
         len({args.run_dir, args.resume, args.evaluate} - {None}) < 2,
         "Give one of --run-dir, --resume and --evaluate. To branch, copy.",

@@ -166,10 +166,11 @@ class Args(metaclass=Layered):
     eval_max_steps: int = 10_000  # with no time limit, cut here, or at twice training's longest
     device: str = "auto"  # auto (CUDA if there is any), cpu, cuda, cuda:1, ...
     threads: int = 1  # torch's CPU threads
-    bfloat16: bool = False  # learn with hidden layers in bfloat16, on a CPU that has it
+    bfloat16: bool = False  # learn with hidden layers in bfloat16, if the CPU has it
 
 
 ALGORITHM = "rainbow"
+HAS_BFLOAT16 = torch.cpu.get_capabilities().get("avx512_bf16", False)  # emulated, it is slower
 GAMES = dict(
     norm_obs=False,
     norm_reward=False,
@@ -178,6 +179,7 @@ GAMES = dict(
     max_hold=1,
     noisy_e=0.0,
     n_step=3,
+    bfloat16=True,
 )
 PRESETS: dict = {  # defaults, which any flag overrides
     "vector": {},
@@ -310,9 +312,8 @@ class NoisyLinear(nn.Linear):
             return super().forward(x)
         noise_in, noise_out = noise  # one draw for the batch, so one matrix product serves it all
         if len(x) <= 32:  # for a few rows, scaling x and y costs less than building the weights
-            return super().forward(x) + noise_out * linear(
-                x * noise_in, self.weight_std, self.bias_std
-            )
+            spread = linear(x * noise_in, self.weight_std, self.bias_std)
+            return super().forward(x) + noise_out * spread
         weight = self.weight.addcmul(self.weight_std, noise_out.outer(noise_in))
         return linear(x, weight, self.bias.addcmul(self.bias_std, noise_out))
 
@@ -414,7 +415,7 @@ class Agent(nn.Module):
         qs = self.q_values(self(inputs, args.noisy and not deterministic)).cpu()
         epsilon = 0 if deterministic else epsilon_at(args, self.timesteps)
         for env, hold in enumerate(holds or [[] for _ in qs]):
-            if not hold and torch.rand(()) < epsilon:
+            if not hold and torch.rand(()).item() < epsilon:
                 # P(length ≥ n) = n^(-1/ε), so long holds fade as ε does. They hinder fine control.
                 length = int(min(torch.rand(()) ** -epsilon, args.max_hold))  # type: ignore
                 hold += [torch.rand_like(qs[env])] * length
@@ -435,7 +436,7 @@ class Agent(nn.Module):
         if not args.distributional:
             batch["rewards"] = self.value_scale(batch["rewards"], batch["discounts"])
         tensors = {name: torch.as_tensor(x, device=args.device) for name, x in batch.items()}
-        with torch.autocast("cpu", enabled=args.bfloat16, cache_enabled=False):
+        with torch.autocast("cpu", enabled=args.bfloat16 and HAS_BFLOAT16, cache_enabled=False):
             charts, errors = self.learn(**tensors)
         replay.update_priorities(slots, errors.numpy(force=True))
         self.charts |= charts
@@ -546,8 +547,8 @@ class Replay:
             # Only a terminal state zeroes it. At a time limit the future is unseen, not void.
             discount = 0 if step.terminated[env] else self.args.gamma
             self.extend_windows(slot, step.rewards[env], discount)
-        for env in step.dones.nonzero()[0].tolist():
-            self.end_episode(env)
+        for ended in step.dones.nonzero()[0]:
+            self.end_episode(ended)  # type: ignore[arg-type]
 
     def extend_windows(self, slot: int, reward: float, discount: float) -> None:
         """Open a window at `slot`, and add its step to every open window of the episode."""
@@ -824,8 +825,7 @@ class Normalizer(Scale):
         near = z.clamp(-KNEE, KNEE)
         return near + (z - near).abs().log1p() * z.sign()  # far readings stay small, and differ
 
-    def measure(self, batch: Tensor) -> Tensor:
-        # Follow a batch's statistics, and give which of its numbers are then far from the mean.
+    def measure(self, batch: Tensor) -> None:
         readings = batch.numpy(force=True)
         if readings.shape[1:] == self.mean.shape:
             readings = np.apply_along_axis(without_outliers, 0, readings)
@@ -838,7 +838,6 @@ class Normalizer(Scale):
             kept += mean**2  # it starts at about its own size, or 1
         constant = np.isclose(readings, mean, rtol=1e-6).all(0)  # but for rounding
         self.blend(mean, np.where(constant, kept, readings.var(0)))
-        return (abs(batch - self.mean) > FAR * self.std).flatten()
 
 
 # ---- Images --------------------------------------------------------------------------------------
@@ -916,10 +915,9 @@ class Encoder(nn.Module):
         parts = zip(self.split(observations), self.normalizers, self.towers)
         return torch.cat([tower(normalizer(x)) for x, normalizer, tower in parts], 1)
 
-    def measure(self, sample: Tensor) -> Tensor:
-        # Follow a sample's statistics, and give the share of its numbers that are then far out.
-        far = map(Normalizer.measure, self.normalizers, self.split(sample))
-        return torch.cat(list(far)).float().mean()
+    def measure(self, sample: Tensor) -> None:
+        for normalizer, part in zip(self.normalizers, self.split(sample)):
+            normalizer.measure(part)
 
 
 # ---- Following the scales ------------------------------------------------------------------------
@@ -972,7 +970,7 @@ def measure_scales(agent: Agent, replay: Replay) -> None:
     if args.norm_obs:  # no slot is drawn twice, or its readings would seem to have recurred
         chosen = torch.randperm(len(slots))[: encoder.rows_at_once].numpy()
         sample = torch.as_tensor(replay.observations(slots[chosen]), device=args.device)
-        agent.charts["charts/clipped_observations"] = encoder.measure(sample)
+        encoder.measure(sample)
     windows = replay.rewards[slots], replay.discounts[slots], replay.spans[slots].max()
     support = agent.support
     if support.follows:
@@ -1121,6 +1119,7 @@ def checked(args: Args, make: Any) -> Args:
         for pattern, (low, high) in RANGES.items():
             if re.search(pattern, name) and type(value) in (int, float):
                 require(low <= value <= high, f"{name} must be from {low} to {high}.")
+    require(all(args.hidden_sizes), "Each of hidden_sizes must be 1 or more.")
     require(
         len({args.run_dir, args.resume, args.evaluate} - {None}) < 2,
         "Give one of --run-dir, --resume and --evaluate. To branch, copy.",

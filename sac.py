@@ -136,10 +136,11 @@ class Args(metaclass=Layered):
     eval_max_steps: int = 10_000  # with no time limit, cut here, or at twice training's longest
     device: str = "auto"  # auto (CUDA if there is any), cpu, cuda, cuda:1, ...
     threads: int = 1  # torch's CPU threads
-    bfloat16: bool = False  # learn with hidden layers in bfloat16, on a CPU that has it
+    bfloat16: bool = True  # learn with hidden layers in bfloat16, if the CPU has it
 
 
 ALGORITHM = "sac"
+HAS_BFLOAT16 = torch.cpu.get_capabilities().get("avx512_bf16", False)  # emulated, it is slower
 PRESETS: dict = {  # defaults, which any flag overrides
     "standard": {},
     "paper": dict(
@@ -151,6 +152,7 @@ PRESETS: dict = {  # defaults, which any flag overrides
         pink_noise=False,
         norm_obs=False,
         norm_reward=False,
+        bfloat16=False,
     ),
     "short-budget": dict(
         total_timesteps=100_000,
@@ -205,7 +207,7 @@ def temperature_loss(log_alpha: Tensor, entropy: Tensor, target_entropy: float) 
 # ---- Networks ------------------------------------------------------------------------------------
 
 
-class Output(nn.Linear):
+class Float32Linear(nn.Linear):
     @torch.autocast("cpu", enabled=False)  # bfloat16's 3 digits cannot tell close values apart
     def forward(self, x: Tensor) -> Tensor:
         return super().forward(x.float())
@@ -214,10 +216,11 @@ class Output(nn.Linear):
 def mlp(sizes: Sequence, batch_norm: bool = False) -> nn.Sequential:
     layers: list = []
     for inputs, outputs in pairwise(sizes[:-1]):
-        layers += [nn.Linear(inputs, outputs), nn.ReLU()]
+        linear = nn.Linear if layers else Float32Linear  # the first reads the task's own numbers
+        layers += [linear(inputs, outputs), nn.ReLU()]
         if batch_norm:  # with a smaller ε, a unit that seldom fires is magnified 300-fold
             layers.append(nn.BatchNorm1d(outputs, eps=1e-3, momentum=0.01))
-    return nn.Sequential(*layers, Output(*sizes[-2:]))
+    return nn.Sequential(*layers, Float32Linear(*sizes[-2:]))
 
 
 class TwinCritics(nn.Module):
@@ -289,7 +292,7 @@ class Agent(nn.Module):
         # Values are learned less their mean, which takes (1 - discount) × mean from each reward.
         batch["rewards"] = self.value_scale(batch["rewards"], batch["discounts"])
         tensors = {name: torch.as_tensor(x, device=args.device) for name, x in batch.items()}
-        with torch.autocast("cpu", enabled=args.bfloat16, cache_enabled=False):
+        with torch.autocast("cpu", enabled=args.bfloat16 and HAS_BFLOAT16, cache_enabled=False):
             self.charts |= self.learn(**tensors)
         self.updates += 1
 
@@ -535,8 +538,7 @@ class Normalizer(Scale):
         near = z.clamp(-KNEE, KNEE)
         return near + (z - near).abs().log1p() * z.sign()  # far readings stay small, and differ
 
-    def measure(self, batch: Tensor) -> Tensor:
-        # Follow a batch's statistics, and give which of its numbers are then far from the mean.
+    def measure(self, batch: Tensor) -> None:
         readings = batch.numpy(force=True)
         if readings.shape[1:] == self.mean.shape:
             readings = np.apply_along_axis(without_outliers, 0, readings)
@@ -549,7 +551,6 @@ class Normalizer(Scale):
             kept += mean**2  # it starts at about its own size, or 1
         constant = np.isclose(readings, mean, rtol=1e-6).all(0)  # but for rounding
         self.blend(mean, np.where(constant, kept, readings.var(0)))
-        return (abs(batch - self.mean) > FAR * self.std).flatten()
 
 
 # ---- Images --------------------------------------------------------------------------------------
@@ -627,10 +628,9 @@ class Encoder(nn.Module):
         parts = zip(self.split(observations), self.normalizers, self.towers)
         return torch.cat([tower(normalizer(x)) for x, normalizer, tower in parts], 1)
 
-    def measure(self, sample: Tensor) -> Tensor:
-        # Follow a sample's statistics, and give the share of its numbers that are then far out.
-        far = map(Normalizer.measure, self.normalizers, self.split(sample))
-        return torch.cat(list(far)).float().mean()
+    def measure(self, sample: Tensor) -> None:
+        for normalizer, part in zip(self.normalizers, self.split(sample)):
+            normalizer.measure(part)
 
 
 # ---- Following the scales ------------------------------------------------------------------------
@@ -643,7 +643,7 @@ def measure_scales(agent: Agent, replay: Replay) -> None:
         encoder = agent.actor[0]
         rows = torch.randperm(len(held["rewards"]))[: encoder.rows_at_once]
         sample = torch.from_numpy(held["observations"])[rows].to(agent.args.device)
-        agent.charts["charts/clipped_observations"] = encoder.measure(sample)
+        encoder.measure(sample)
     if agent.args.norm_reward:
         agent.value_scale.measure(held["rewards"], held["discounts"])
         agent.charts["charts/reward_scale"] = agent.value_scale.unit
@@ -739,6 +739,7 @@ def checked(args: Args, make: Any) -> Args:
         for pattern, (low, high) in RANGES.items():
             if re.search(pattern, name) and type(value) in (int, float):
                 require(low <= value <= high, f"{name} must be from {low} to {high}.")
+    require(all(args.hidden_sizes), "Each of hidden_sizes must be 1 or more.")
     require(
         len({args.run_dir, args.resume, args.evaluate} - {None}) < 2,
         "Give one of --run-dir, --resume and --evaluate. To branch, copy.",

@@ -14,6 +14,7 @@ is 0, not None. With no C++ compiler, or a torch whose private names have change
 trains uncompiled.
 """
 
+import random
 import sys
 import time
 from collections import Counter
@@ -112,15 +113,16 @@ class CompiledForward:
         self.attributes = Attributes(agent)
         self.plain = forward
         self.calls: Counter = Counter()
-        self.graphs: dict[tuple, Callable] = {}
+        self.graphs: dict[tuple, tuple] = {}
 
     def __call__(self, *inputs: Any) -> Any:
         kind = tuple(x if isinstance(x, bool) else getattr(x, "shape", None) for x in inputs)
         if kind in self.graphs:
-            try:
-                return self.graphs[kind](self.attributes, *inputs)
-            except RuntimeError:  # its guards found that the network has changed
-                del self.graphs[kind]
+            graph, guards, names = self.graphs[kind]
+            names["inputs"] = inputs
+            if guards.check(names):
+                return graph(self.attributes, *inputs)
+            del self.graphs[kind]  # the network has changed
         started = time.perf_counter()
         outputs = self.plain(self.agent, *inputs)
         if time.perf_counter() - started < 0.001:  # or the arithmetic is the cost
@@ -136,9 +138,24 @@ class CompiledForward:
             return plain(agent, *inputs)
 
         options: Any = {"cpp_wrapper": True, "fallback_random": True}
-        with suppress(Exception):  # an LSTM or an edit that is no one graph acts as it did
+        # An LSTM, or an edit that is no one graph, acts as it did.
+        with suppress(Exception), unseeded():
             function: Any = torch.compile(forward, fullgraph=True, options=options)
-            self.graphs[kind] = function.aot_compile(((self.attributes, *inputs), {}))
+            built = function.aot_compile(((self.attributes, *inputs), {}))
+            # Its own call binds these names afresh each time, which costs all that it gains.
+            names = built.prepare_f_locals(self.attributes, *inputs)
+            self.graphs[kind] = built.fn, built._artifacts.guard_manager, names
+
+
+@contextmanager
+def unseeded() -> Iterator[None]:
+    """aot_compile caches a graph under a `random.random()`. Seeded, that finds another run's."""
+    state = random.getstate()
+    random.seed()
+    try:
+        yield
+    finally:
+        random.setstate(state)
 
 
 class CompiledLearn:

@@ -40,6 +40,7 @@ SCALE = (
     "flat_memory",
     "atari_memory",
     "atari_time",
+    "bfloat16",
     "round_trip",
     "fleet",
 )

@@ -48,8 +48,11 @@ def speed_up(script: Any, workload: str, base: dict[str, Any], change: dict[str,
         with in_workers(script) if workers else nullcontext():
             return script.train(args)["train_seconds"]
 
-    ratios = [seconds(**base) / seconds(**base | change) for _ in range(3)]
-    return f"{statistics.median(ratios):.1f}× ({min(ratios):.1f}–{max(ratios):.1f})"
+    return spread([seconds(**base) / seconds(**base | change) for _ in range(3)])
+
+
+def spread(ratios: list[float]) -> str:
+    return f"{statistics.median(ratios):.2f}× ({min(ratios):.2f}–{max(ratios):.2f})"
 
 
 def environments() -> dict[str, str]:
@@ -153,6 +156,16 @@ def overhead(preset: Any, timesteps: int) -> float:
 def atari_time() -> dict[str, str]:
     label = "Rainbow on Pong, `--preset {}`: time outside the network and the emulator"
     return {label.format(name): f"{overhead(name, 200):.1%}" for name in ("atari", "atari-100k")}
+
+
+def bfloat16() -> dict[str, str]:
+    def seconds(bfloat16: bool) -> float:
+        short: Any = dict(total_timesteps=500, learning_starts=20, eval_episodes=0, device="cpu")
+        args = rainbow.Args(env_id="ALE/Pong-v5", bfloat16=bfloat16, **short)
+        return rainbow.train(args)["train_seconds"]
+
+    label = "Rainbow on Pong, timesteps a second against `--no-bfloat16`"
+    return {label: spread([seconds(False) / seconds(True) for _ in range(3)])}
 
 
 def round_trip() -> dict[str, str]:

@@ -77,7 +77,7 @@ def test_rollout_equals_a_naive_sum_over_each_episode(script, episodes_of, spy):
 
     learned = {}  # by its observation, each transition's rollout and what `learn` was given
     for rollout, (_, *batch) in enumerate(batches):
-        observations, actions, *masks, _, advantages, returns = batch[2 * (len(batch) > 6) :]
+        observations, actions, *masks, _, advantages, returns = batch[3 * (len(batch) > 6) :]
         assert 16 <= len(observations) < 16 + 3
         for observation, *rest in zip(observations, advantages, returns, actions, *masks):
             learned[observation.item()] = rollout, *rest

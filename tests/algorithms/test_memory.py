@@ -105,7 +105,7 @@ def test_gradient_goes_back_through_a_sequence_and_never_across_a_start(spy):
         rollout.add(transition(ppo_recurrent, [t / 5], [(t + 1) / 5], done=t == 1, **rest))
     minibatches = spy(agent, "learn")
     agent.update(rollout.take(), 0)
-    first_states, real, observations, *rest = minibatches[0]
+    first_states, length, real, observations, *rest = minibatches[0]
     last, reached = observations.argmax(), []
 
     def trace(critic, inputs, values):
@@ -113,7 +113,7 @@ def test_gradient_goes_back_through_a_sequence_and_never_across_a_start(spy):
         reached.extend((5 * observations[gradient != 0]).round().tolist())
 
     agent.critic.register_forward_hook(trace)
-    agent.learn(first_states, real, observations.requires_grad_(), *rest)
+    agent.learn(first_states, length, real, observations.requires_grad_(), *rest)
     assert reached == [2, 3, 4]
 
 

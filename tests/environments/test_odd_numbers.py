@@ -106,12 +106,9 @@ def test_one_reading_and_one_reward_leave_the_scales_as_they_were(script, train)
         once = dict(num_steps=400) if script in PPOS else dict(learning_starts=396)
         agent = train(make_env=task, total_timesteps=400, **once).agent
         inputs = normalizer_of(script, agent)
-        return [*inputs.std.tolist(), agent.value_scale.std.item()], agent.charts
+        return [*inputs.std.tolist(), agent.value_scale.std.item()]
 
-    (plain, _), (odd, charts) = scales(()), scales((3,))
-    assert odd == pytest.approx(plain, rel=0.1)
-    share = charts["charts/clipped_observations"].item()
-    assert share == pytest.approx(1 / 400 / (len(plain) - 1), rel=0.05)
+    assert scales((3,)) == pytest.approx(scales(()), rel=0.1)
 
 
 def test_values_stay_as_they_are_when_rewards_grow(script, train):

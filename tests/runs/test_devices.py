@@ -1,13 +1,15 @@
 """Compiling and other devices give what stock torch gives on a CPU."""
 
+import random
 import shutil
 from dataclasses import replace
 from functools import partial
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import pytest
 import torch
 from gymnasium.spaces import Discrete
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import dqn
 import ppo_discrete
@@ -71,6 +73,22 @@ def test_compiled_acting_follows_the_weights_and_gives_way_to_an_edit(script, mo
 
 
 @only(dqn)
+def test_compiled_acting_is_not_cached_under_the_runs_seed(script, monkeypatch):
+    def aot_compile(inputs):
+        keys.append(random.random())  # as torch makes one
+
+    keys = []
+    monkeypatch.setattr(torch, "compile", lambda *_, **named: Mock(aot_compile=aot_compile))
+    agent = agent_of(script, script.Args(device="cpu"), Discrete(2))
+    for _ in range(2):
+        script.seed_process(1)
+        state = random.getstate()
+        compile_tool.CompiledForward(agent, script.Agent.forward).build((), ())
+        assert random.getstate() == state
+    assert keys[0] != keys[1]
+
+
+@only(dqn)
 def test_compile_cache_from_another_processor_is_not_trusted(script, monkeypatch):
     tags = set()
     monkeypatch.setattr(torch.compiler.config, "cache_key_tag", "")
@@ -82,25 +100,67 @@ def test_compile_cache_from_another_processor_is_not_trusted(script, monkeypatch
 
 
 @only(dqn, rainbow, sac)
-def test_bfloat16_is_only_in_the_hidden_layers_of_an_update(script, train):
-    folder = train(RANDOM).folder
+def test_bfloat16_is_only_in_an_updates_hidden_layers_on_a_cpu_that_has_it(
+    script, train, monkeypatch
+):
+    folder = train(RANDOM, bfloat16=False).folder
     gradients = []
-    for bfloat16 in (False, True):
-        run = train(resume=shutil.copytree(folder, f"{bfloat16}"))
+    for asked, present in ((True, True), (True, False), (False, True)):
+        run = train(resume=shutil.copytree(folder, f"{asked} {present}"), total_timesteps=48)
         agent = run.agent
-        agent.args = replace(agent.args, bfloat16=bfloat16)
+        agent.args = replace(agent.args, bfloat16=asked)
+        monkeypatch.setattr(script, "HAS_BFLOAT16", present)
         layers = [x for x in first_network(agent).modules() if isinstance(x, torch.nn.Linear)]
-        kinds = [], []
-        for layer, seen in zip((layers[0], layers[-1]), kinds):
-            layer.register_forward_hook(lambda *call, seen=seen: seen.append(call[2].dtype))
+        kinds = [set() for _ in layers]
+        for layer, seen in zip(layers, kinds):
+            layer.register_forward_hook(lambda *call, seen=seen: seen.add(call[2].dtype))
+        agent.act(torch.zeros(1, 1), *[None, True] * (script is not sac))
+        assert set.union(*kinds) == {torch.float32}
+        for seen in kinds:
+            seen.clear()
         torch.manual_seed(0)
         agent.update(run.experience, 0)
-        assert set(kinds[0]) == {torch.bfloat16 if bfloat16 else torch.float32}
-        assert set(kinds[1]) == {torch.float32}
+        if script is sac:  # where it is the default for any task's numbers
+            assert kinds.pop(0) == {torch.float32}
+        assert kinds[0] == {torch.bfloat16 if asked and present else torch.float32}
+        assert kinds[-1] == {torch.float32}
         gradients.append(torch.cat([x.weight.grad.flatten() for x in layers]))
-        agent.act(torch.zeros(1, 1))
-        assert kinds[0][-1] == torch.float32
     assert 0 < gradients[0].dist(gradients[1]) < 0.1 * gradients[0].norm()
+    assert torch.equal(gradients[1], gradients[2])
+
+
+def test_bfloat16_is_the_default_for_sac_and_games_alone():
+    assert sac.Args().bfloat16 and not sac.Args(preset="paper").bfloat16
+    for script in (dqn, rainbow):
+        assert script.Args(preset="minatar").bfloat16 and not script.Args().bfloat16
+
+
+class Waits(TorchDispatchMode):
+    """Counts the operations for which a host would wait on a GPU: their results decide a shape."""
+
+    count = 0
+
+    def __torch_dispatch__(self, op, types, arguments=(), keywords=None):
+        name = op.overloadpacket.__name__
+        by_mask = name in ("index", "index_put", "index_put_") and any(
+            getattr(x, "dtype", None) == torch.bool for x in arguments[1]
+        )
+        self.count += by_mask or name == "_local_scalar_dense"
+        return op(*arguments, **keywords or {})
+
+
+@only(*PPOS)
+def test_no_minibatch_reads_a_number_or_indexes_by_a_mask(script, train, spy):
+    updates = spy(script.Agent, "update")
+    train(RANDOM)
+    agent, *rollout = updates[-1]
+    counts = []
+    for minibatches in (1, 3):
+        agent.args = replace(agent.args, num_minibatches=minibatches, target_kl=None)
+        with Waits() as waits:
+            agent.update(*rollout)
+        counts.append(waits.count)
+    assert 0 < counts[0] == counts[1]
 
 
 @only(dqn)

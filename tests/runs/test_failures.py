@@ -27,6 +27,7 @@ from harness import (
     [
         ("--env-id Nonsense-v0", "Nonsense"),
         ("--gamma 1.5", "gamma must be from 0 to 1"),
+        ("--hidden-sizes 8 0", "Each of hidden_sizes must be 1 or more"),
         ("--gamma nan", "gamma must be"),
         ("--num-envs 0", "num_envs must be"),
         ("--resume nowhere", "nowhere"),

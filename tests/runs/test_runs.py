@@ -85,7 +85,6 @@ def test_run_folder(script, train):
     expected = {f"losses/{name}" for name in CHARTS[script.ALGORITHM].split()}
     scales = {"rainbow": "v_min v_max", "ppo_continuous": "reward_scale gamma"}
     expected |= {f"charts/{x}" for x in scales.get(script.ALGORITHM, "reward_scale").split()}
-    expected |= {"charts/clipped_observations"}
     expected |= {"charts/episodic_return", "charts/episodic_length"}
     assert set(charts(run.folder)) == expected | {
         "eval/deterministic_return",
