@@ -161,7 +161,6 @@ GAMES = dict(
     max_grad_norm=10.0,
     huber_delta=1.0,
     max_hold=1,
-    bfloat16=True,
 )
 PRESETS: dict = {  # defaults, which any flag overrides
     "vector": {},

@@ -179,7 +179,6 @@ GAMES = dict(
     max_hold=1,
     noisy_e=0.0,
     n_step=3,
-    bfloat16=True,
 )
 PRESETS: dict = {  # defaults, which any flag overrides
     "vector": {},
