@@ -25,6 +25,7 @@ OWN_ANCHORS = {
     "dqn": {"optimiser": "torch.optim.AdamW"},
     "rainbow": {"optimiser": "torch.optim.AdamW"},
     "sac": {
+        "hidden layer": "linear(inputs, outputs)",
         "backward": " q_loss.backward()",
         "value network": "self.critics",
         "own optimiser": "self.critic_optimizer",
