@@ -23,6 +23,7 @@ is clipped and the rate falls. There is no KL penalty (section 4). Unlike the pa
 
 - A time limit is no ending: it bootstraps from the episode's true last observation.
 - Observations and values are scaled, so that a task may be in any units (the second part).
+- The critic starts optimistic, so that a task with a constant cost is searched for its goal.
 - Advantages are recomputed before each epoch, and the epochs end past --target-kl. With the clip
   alone, a policy with many inputs moves too far on one rollout.
 - γ is 0.995, and starts lower while episodes terminate early: a far-sighted hopper just stands.
@@ -228,17 +229,20 @@ class Agent(nn.Module):
         self.actor: Any = mlp((*sizes, task.actions.size))
         self.critic = mlp((*sizes, 1))
         self.log_std = nn.Parameter(torch.full([task.actions.size], log(args.initial_std)))
-        gains = {self.actor[-1]: 0.01, self.critic[-1]: 1.0}  # so that early actions are unbiased
+        value_layer: Any = self.critic[-1]
+        gains = {self.actor[-1]: 0.01, value_layer: 1.0}  # so that early actions are unbiased
         for layer in self.modules():
             if isinstance(layer, nn.Linear | nn.Conv2d):
                 nn.init.orthogonal_(layer.weight, gains.get(layer, sqrt(2)))
                 nn.init.zeros_(layer.bias)  # type: ignore
+        if args.norm_reward:  # values start two spreads high, which draws the policy to new states
+            nn.init.constant_(value_layer.bias, 2)
         # When the observations' or the values' scale moves, the layers that read the one and give
         # the other are rescaled, so that the policy and the values stay as they were (Pop-Art).
         encoder.readers = (
             [self.features[1]] if encoder.has_images else [self.actor[0], self.critic[0]]
         )
-        self.value_scale = ValueScale([self.critic[-1]])
+        self.value_scale = ValueScale([value_layer])
         self.recent = torch.zeros(0, 2)  # rewards and terminations, to measure the values by
         self.to(args.device).eval()  # except while it learns
         self.optimizer = torch.optim.Adam(

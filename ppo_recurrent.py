@@ -24,7 +24,7 @@ is clipped and the rate falls. There is no KL penalty (section 4). Unlike the pa
 
 - A time limit is no ending: it bootstraps from the episode's true last observation.
 - Observations and values are scaled, so that a task may be in any units (the second part).
-- Standardising magnifies advantages tenfold at most, so that the search for a goal goes on.
+- So that a goal is found, the critic starts optimistic and advantages are magnified 10× at most.
 - The actor and the critic read one LSTM, whose state is zero where an episode starts.
 - A minibatch is made of short sequences, none of which leaves its episode. Each starts from the
   state that acting had there, so memory outlasts a sequence or a rollout, and gradients do not.
@@ -251,15 +251,18 @@ class Agent(nn.Module):
         self.actor: Any = mlp((*sizes, sum(self.widths)))
         self.critic = mlp((*sizes, 1))
         self.log_std = nn.Parameter(torch.full([task.actions.size], log(args.initial_std)))
-        gains = {self.actor[-1]: 0.01, self.critic[-1]: 1.0}  # so that early actions are unbiased
+        value_layer: Any = self.critic[-1]
+        gains = {self.actor[-1]: 0.01, value_layer: 1.0}  # so that early actions are unbiased
         for layer in self.modules():
             if isinstance(layer, nn.Linear | nn.Conv2d):
                 nn.init.orthogonal_(layer.weight, gains.get(layer, sqrt(2)))
                 nn.init.zeros_(layer.bias)  # type: ignore
+        if args.norm_reward:  # values start two spreads high, which draws the policy to new states
+            nn.init.constant_(value_layer.bias, 2)
         # When the observations' or the values' scale moves, the layers that read the one and give
         # the other are rescaled, so that the policy and the values stay as they were (Pop-Art).
         encoder.readers = [self.features[1]]
-        self.value_scale = ValueScale([self.critic[-1]])
+        self.value_scale = ValueScale([value_layer])
         self.recent = torch.zeros(0, 2)  # rewards and terminations, to measure the values by
         self.to(args.device).eval()  # except while it learns
         self.optimizer = torch.optim.Adam(
@@ -475,7 +478,7 @@ def train(args: Args, on_evaluation: Any = None, make_env: Any = None) -> dict:
     """Algorithm 1. `make_env()` replaces --env-id. It gives what results.json holds."""
     with started(args, Rollout, on_evaluation, make_env) as (envs, agent, rollout, run):
         masks = allowed_actions(envs, envs.playing)
-        states = np.zeros((envs.count, agent.state_size), np.float32)
+        states = np.zeros(agent.state_size, np.float32)
         while agent.timesteps < args.total_timesteps or rollout.transitions:
             # A new episode remembers nothing. A length is 0 only once its reset has been taken.
             states = states * (envs.lengths[:, None] > 0)

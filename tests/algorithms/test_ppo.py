@@ -139,6 +139,20 @@ def test_advantages_are_standardised_over_the_rollout(script, train, spy):
     assert abs(advantages[0].std() - 1) > 1e-3
 
 
+@pytest.mark.parametrize(("norm_reward", "expected"), [(True, 2), (False, 0)])
+def test_scaled_values_start_two_spreads_above_the_mean(script, norm_reward, expected):
+    args = script.Args(norm_reward=norm_reward, device="cpu")
+    actions = gym.spaces.Discrete(2) if is_discrete(script) else gym.spaces.Box(-1, 1, (1,))
+    critic = agent_of(script, args, actions).critic
+    assert critic(torch.zeros(critic[0].in_features)).item() == expected
+
+
+def test_goal_is_found_under_a_constant_cost(tmp_path):
+    task = dict(env_id="Acrobot-v1", total_timesteps=10_000, anneal_lr=False, eval_episodes=1)
+    results = ppo_discrete.train(ppo_discrete.Args(run_dir=str(tmp_path / "run"), **task))
+    assert results["eval"]["deterministic"][0] > -200  # -500 if it never swings up
+
+
 @only(ppo_discrete, ppo_recurrent)
 def test_policy_keeps_exploring_while_every_reward_is_the_same(script, train):
     search = dict(num_steps=128, update_epochs=8, learning_rate=3e-3, anneal_lr=False)
@@ -151,7 +165,7 @@ def test_policy_keeps_exploring_while_every_reward_is_the_same(script, train):
 def test_small_advantages_are_magnified_tenfold_at_most(script, norm_reward, expected):
     args = script.Args(norm_reward=norm_reward, num_envs=1, device="cpu")
     agent, rollout = agent_of(script, args, gym.spaces.Discrete(2)), rollout_of(script, args)
-    for reward in (0.001, 0.002, 0.003):  # from an observation of 0, whose first value is 0
+    for reward in (0.001, 0.002, 0.003):  # all from one observation, and so one value
         rollout.add(transition(script, reward=reward, terminated=True, done=True))
     values = [torch.zeros(4)] if script is ppo_recurrent else []
     advantages, _ = agent.estimate_advantages(rollout.take(), *values)
