@@ -235,7 +235,9 @@ class Agent(nn.Module):
             if isinstance(layer, nn.Linear | nn.Conv2d):
                 nn.init.orthogonal_(layer.weight, gains.get(layer, sqrt(2)))
                 nn.init.zeros_(layer.bias)  # type: ignore
-        if args.norm_reward:  # values start two spreads high, which draws the policy to new states
+        # Values start two spreads high, which draws the policy to new states. Not with images: the
+        # layers that the actor shares would be spent on undoing it.
+        if args.norm_reward and not encoder.has_images:
             nn.init.constant_(value_layer.bias, 2)
         # When the observations' or the values' scale moves, the layers that read the one and give
         # the other are rescaled, so that the policy and the values stay as they were (Pop-Art).

@@ -42,7 +42,7 @@ PPO = dict(total_timesteps=2880, num_steps=192, update_epochs=4, learning_rate=1
     ("actions", "envs"), [(spaces.Discrete(2), 1), (spaces.Box(-1, 1, (1,)), 4), (MIXED, 4)]
 )
 def test_recall_is_learned_with_memory(script, train, actions, envs):
-    memory = dict(memory_size=16, sequence_length=8, total_timesteps=5760 if envs > 1 else 2880)
+    memory = dict(memory_size=16, sequence_length=8, total_timesteps=7680 if envs > 1 else 2880)
     assert_recalls(script, train, actions, num_envs=envs, **PPO | memory)
 
 

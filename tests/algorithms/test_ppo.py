@@ -147,6 +147,13 @@ def test_scaled_values_start_two_spreads_above_the_mean(script, norm_reward, exp
     assert critic(torch.zeros(critic[0].in_features)).item() == expected
 
 
+def test_values_start_at_the_mean_where_the_actor_shares_an_image_network(script):
+    args = script.Args(device="cpu")
+    actions = gym.spaces.Discrete(2) if is_discrete(script) else gym.spaces.Box(-1, 1, (1,))
+    task = script.Task(args, gym.spaces.Box(0, 255, (10, 10, 3), np.uint8), actions)
+    assert script.Agent(args, task).critic[-1].bias.item() == 0
+
+
 def test_goal_is_found_under_a_constant_cost(tmp_path):
     task = dict(env_id="Acrobot-v1", total_timesteps=10_000, anneal_lr=False, eval_episodes=1)
     results = ppo_discrete.train(ppo_discrete.Args(run_dir=str(tmp_path / "run"), **task))
@@ -247,8 +254,9 @@ def test_learning_rate_falls_linearly(script, train, spy):
 
 
 def test_entropy_bonus_widens_the_policy(train):
-    entropies = [train(ent_coef=bonus).agent.charts["losses/entropy"] for bonus in (0, 10)]
-    assert entropies[1] > entropies[0]
+    runs = [train({"pays_for_action": True}, learning_rate=0.02, ent_coef=x) for x in (0, 10)]
+    without, with_bonus = (run.agent.charts["losses/entropy"] for run in runs)
+    assert with_bonus > without + 0.01
 
 
 @only(ppo_continuous)

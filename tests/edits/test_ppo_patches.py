@@ -100,8 +100,9 @@ def test_pink_noise_finds_the_goal_that_independent_noise_misses(patched, spy):
     assert goals(pink_noise=True) > goals() == 0
 
 
-def test_distillation_finds_a_goal_that_ppo_does_not_across_a_resume(patched):
+def test_distillation_finds_a_goal_that_ppo_does_not_across_a_resume(patched, monkeypatch):
     """It is 24 steps right in a row, and a step left goes back to the start."""
+    monkeypatch.setattr(torch.nn.init, "constant_", lambda *_: None)  # optimism finds it too
     moves = [[(0, 0), (0, state + 1)] for state in range(23)] + [[(0, 0), (1, None)]]
     task = partial(Machine, moves, limit=40)
     given = dict(total_timesteps=10_000, num_steps=512, eval_episodes=1, hidden_sizes=(32,))
