@@ -136,7 +136,7 @@ class Args(metaclass=Layered):
     eval_max_steps: int = 10_000  # with no time limit, cut here, or at twice training's longest
     device: str = "auto"  # auto (CUDA if there is any), cpu, cuda, cuda:1, ...
     threads: int = 1  # torch's CPU threads
-    bfloat16: bool = False  # learn with hidden layers in bfloat16, if the CPU has it
+    bfloat16: bool = True  # learn with hidden layers in bfloat16, if the CPU has it
 
 
 ALGORITHM = "sac"
@@ -152,6 +152,7 @@ PRESETS: dict = {  # defaults, which any flag overrides
         pink_noise=False,
         norm_obs=False,
         norm_reward=False,
+        bfloat16=False,
     ),
     "short-budget": dict(
         total_timesteps=100_000,

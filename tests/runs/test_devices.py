@@ -120,13 +120,19 @@ def test_bfloat16_is_only_in_an_updates_hidden_layers_on_a_cpu_that_has_it(
             seen.clear()
         torch.manual_seed(0)
         agent.update(run.experience, 0)
-        if script is sac:  # its first layer reads the task's own numbers
+        if script is sac:  # where it is the default for any task's numbers
             assert kinds.pop(0) == {torch.float32}
         assert kinds[0] == {torch.bfloat16 if asked and present else torch.float32}
         assert kinds[-1] == {torch.float32}
         gradients.append(torch.cat([x.weight.grad.flatten() for x in layers]))
     assert 0 < gradients[0].dist(gradients[1]) < 0.1 * gradients[0].norm()
     assert torch.equal(gradients[1], gradients[2])
+
+
+def test_bfloat16_is_the_default_for_sac_alone():
+    assert sac.Args().bfloat16 and not sac.Args(preset="paper").bfloat16
+    for script in (dqn, rainbow):
+        assert not script.Args(preset="minatar").bfloat16 and not script.Args().bfloat16
 
 
 class Waits(TorchDispatchMode):
