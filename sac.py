@@ -653,14 +653,15 @@ def measure_scales(agent: Agent, replay: Replay) -> None:
 
 
 def random_actions(envs: "Environments") -> Iterator:
-    """Uniform on [-1, 1]. As pink noise (Eberhard et al. 2023), they are correlated in time."""
-    octaves = 8 if envs.args.pink_noise else 1
-    draws = torch.zeros(envs.count, envs.actions.size, octaves)
+    """Uniform on [-1, 1]. A slow part makes them a coarse pink noise (Eberhard et al. 2023)."""
+    # Less of the variance is slow with more joints, or HalfCheetah topples and runs on its back.
+    share = 1 / (1 + envs.actions.size) if envs.args.pink_noise else 0
+    slow = torch.zeros(envs.count, envs.actions.size)
     while True:
-        renewed = torch.rand_like(draws) < 0.5 ** torch.arange(octaves)  # once in 2 ** k steps
-        renewed[envs.lengths == 0] = True  # where an episode starts
-        draws = torch.randn_like(draws).where(renewed, draws)
-        yield (draws.sum(2) / sqrt(2 * octaves)).erf()  # which makes a normal draw uniform
+        renewed = envs.lengths % 32 == 0  # which includes an episode's start
+        slow[renewed] = torch.randn_like(slow)[renewed]
+        noise = torch.normal(sqrt(share) * slow, sqrt(1 - share))
+        yield (noise / sqrt(2)).erf()  # which makes a normal draw uniform
 
 
 # ---- Starting from another run's policy ----------------------------------------------------------

@@ -57,15 +57,19 @@ def test_warm_up_and_policy_actions_are_stored_in_the_same_units(train):
 
 
 @pytest.mark.parametrize("pink", [False, True])
-def test_warm_up_actions_are_uniform_and_pink_within_an_episode(train, pink):
-    probe, steps = {"actions": "uneven", "lengths": [10]}, 4_000
+def test_warm_up_actions_are_uniform_and_share_a_slow_part_for_32_steps_of_an_episode(train, pink):
+    probe, steps = {"actions": "uneven", "lengths": [40]}, 12_000
     sizes = dict(learning_starts=steps, total_timesteps=steps, buffer_size=steps)
     actions = stored(train(probe, pink_noise=pink, **sizes))[1]
     assert np.quantile(actions, [0, 0.25, 0.5, 0.75, 1]) == pytest.approx(np.r_[-1:1:5j], abs=0.1)
-    first, second = actions.T
-    pairs = [(first[::10], first[1::10]), (first[9:-1:10], first[10::10]), (first, second)]
-    # Of the 8 draws in the noise, 6 are the same a step later, on average.
-    assert [np.corrcoef(*x)[0, 1] for x in pairs] == pytest.approx([0.75 * pink, 0, 0], abs=0.13)
+    episodes = actions.reshape(-1, 40, 2)
+    within = episodes[:, :8], episodes[:, 24:32]
+    across_holds = episodes[:, 24:32], episodes[:, 32:]
+    across_episodes = episodes[:-1, 32:], episodes[1:, :8]
+    pairs = [within, across_holds, across_episodes, actions.T]
+    found = [np.corrcoef(x.ravel(), y.ravel())[0, 1] for x, y in pairs]
+    # With two joints, a third of the variance is slow. With more, HalfCheetah runs on its back.
+    assert found == pytest.approx([pink / 3, 0, 0, 0], abs=0.08)
 
 
 def test_paper_preset_has_the_papers_values(train):
@@ -103,7 +107,7 @@ def test_warm_up_finds_the_goal_that_independent_actions_miss(train):
         run = train(**task, learning_starts=steps, total_timesteps=steps, **changes)
         return sum(step.terminated for step in run.added)
 
-    steps = 6_000  # in 2,000, pink noise too misses it for about one seed in four
+    steps = 6_000  # in 2,000, pink noise too may miss it
     assert goals() > goals(pink_noise=False) == 0
 
 
