@@ -28,7 +28,8 @@ sampling and its weights are Eq. 1 and section 3.4 of Schaul et al. 2016. Unlike
 - A time limit is no ending: a window that meets one bootstraps from the true last observation.
 - Warm-up actions are random. In the game presets, as in dqn_zoo, the gradient's norm is clipped.
 - Outside them, there are also random actions, as in dqn.py, each held for a while (after
-  Dabney et al. 2021). The noise alone does not find a distant goal.
+  Dabney et al. 2021), since the noise alone does not find a distant goal. They slow all other
+  learning, so they are few while episodes reach a terminal state, and not the time limit.
 - Except on Atari, rewards are not clipped, and the support's ends move, ever more slowly, toward
   the lowest and highest returns that the replay's rewards could give. Each atom keeps its
   probability, so the best action stays the best. --v-min and --v-max fix the ends.
@@ -117,14 +118,16 @@ class Args(metaclass=Layered):
     huber_delta: float | None = None  # with --no-distributional, where the loss turns linear
     start_e: float = 1.0  # chance of a random action at the start (ε)
     end_e: float = 0.02  # and after annealing; at 0, what bad actions cost is forgotten
-    noisy_e: float = 1.0  # the share of that ε which is kept beside noisy nets; the paper's is 0
+    noisy_e: float = 1.0
+    """the share of ε that is kept beside noisy nets; the paper's is 0. Beside them, ε is at most
+    0.2 whenever the latest episode reached a terminal state"""
     exploration_fraction: float = 0.5  # share of the budget over which ε falls; Taxi needs half
     max_hold: int = 10_000  # most timesteps that a random action is held for; 1 is plain ε-greedy
     double: bool = True  # double Q-learning: the online network picks the next action
     noisy: bool = True  # explore by noise in the weights; --no-noisy is ε-greedy
     noisy_std: float = 0.25  # the noise's scale at the start (σ0)
     dueling: bool = True  # separate streams for the state's value and the actions' advantages
-    n_step: int = 7  # rewards summed before bootstrapping (n)
+    n_step: int = 3  # rewards summed before bootstrapping (n); 7 is too many for FrozenLake
     prioritized: bool = True  # replay transitions by their loss; --no-prioritized is uniform
 
     # At the paper's ω of 0.5 and β of 0.4, the loss meets a rare event too often, and learns those
@@ -178,7 +181,6 @@ GAMES = dict(
     huber_delta=1.0,
     max_hold=1,
     noisy_e=0.0,
-    n_step=3,
 )
 PRESETS: dict = {  # defaults, which any flag overrides
     "vector": {},
@@ -285,12 +287,14 @@ def greedy_actions(qs: Tensor, masks: Any) -> Tensor:  # [B, A], [B, A] or None 
     return qs.argmax(1)
 
 
-def epsilon_at(args: Args, timesteps: int) -> float:
+def epsilon_at(args: Args, timesteps: int, terminated: bool) -> float:
     if timesteps < args.learning_starts:  # an untrained network has nothing to exploit
         return 1.0
     progress = min(1, timesteps / max(1, args.exploration_fraction * args.total_timesteps))
     epsilon = args.start_e + progress * (args.end_e - args.start_e)
-    return args.noisy_e * epsilon if args.noisy else epsilon
+    if args.noisy:  # search widely only if the latest episode ran out of time
+        epsilon = args.noisy_e * (min(epsilon, 0.2) if terminated else epsilon)
+    return epsilon
 
 
 # ---- Networks ------------------------------------------------------------------------------------
@@ -403,7 +407,12 @@ class Agent(nn.Module):
 
     @torch.inference_mode()
     def act(
-        self, observations: ndarray, masks: Any = None, deterministic: bool = False, holds: Any = ()
+        self,
+        observations: ndarray,
+        masks: Any = None,
+        deterministic: bool = False,
+        holds: Any = (),
+        terminated: bool = False,
     ) -> Tensor:
         """The best action under fresh noise or, with chance ε, the best by random values.
 
@@ -412,7 +421,7 @@ class Agent(nn.Module):
         args = self.args
         inputs = torch.as_tensor(observations, device=args.device)
         qs = self.q_values(self(inputs, args.noisy and not deterministic)).cpu()
-        epsilon = 0 if deterministic else epsilon_at(args, self.timesteps)
+        epsilon = 0 if deterministic else epsilon_at(args, self.timesteps, terminated)
         for env, hold in enumerate(holds or [[] for _ in qs]):
             if not hold and torch.rand(()).item() < epsilon:
                 # P(length ≥ n) = n^(-1/ε), so long holds fade as ε does. They hinder fine control.
@@ -693,12 +702,19 @@ def train(args: Args, on_evaluation: Any = None, make_env: Any = None) -> dict:
     """DQN's loop. `make_env()` replaces --env-id. It gives what results.json holds."""
     with started(args, Replay, on_evaluation, make_env) as (envs, agent, replay, run):
         holds: list = [[] for _ in range(envs.count)]
+        terminated = False  # the latest episode to end did so at a terminal state
         while agent.timesteps < args.total_timesteps:
             progress = agent.timesteps / args.total_timesteps
-            actions = agent.act(envs.observations, allowed_actions(envs, envs.playing), holds=holds)
+            actions = agent.act(
+                envs.observations,
+                allowed_actions(envs, envs.playing),
+                holds=holds,
+                terminated=terminated,
+            )
             step = game_step(envs, actions)  # `envs.step`, with any clipped rewards and lost lives
-            for env in step.dones.nonzero()[0]:  # no random action outlasts its episode
-                holds[env].clear()
+            for env in step.dones.nonzero()[0]:
+                holds[env].clear()  # no random action outlasts its episode
+                terminated = step.terminated[env]
             replay.add(step, allowed_actions(envs, step.valid & ~step.terminated))
             for _ in step.valid.nonzero()[0]:  # one by one, so that --num-envs changes no schedule
                 agent.timesteps += 1
@@ -971,11 +987,8 @@ def measure_scales(agent: Agent, replay: Replay) -> None:
         sample = torch.as_tensor(replay.observations(slots[chosen]), device=args.device)
         encoder.measure(sample)
     windows = replay.rewards[slots], replay.discounts[slots], replay.spans[slots].max()
-    support = agent.support
-    if support.follows:
-        support.fit(agent.value_scale, agent.value_scale.measure(*windows))
-        agent.charts["charts/v_min"] = support.atoms[0]
-        agent.charts["charts/v_max"] = support.atoms[-1]
+    if agent.support.follows:
+        agent.support.fit(agent.value_scale, agent.value_scale.measure(*windows))
     elif args.norm_reward and not args.distributional:
         agent.value_scale.measure(*windows)
         agent.charts["charts/reward_scale"] = agent.value_scale.unit

@@ -1,5 +1,7 @@
 """Rainbow's six components. What it shares with DQN is in test_dqn.py."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -12,6 +14,7 @@ import probes
 import rainbow
 from bare_agents import replay_of, transition
 from harness import PAPER, ready_slots, stored, weights
+from state_machine import Machine
 
 
 @pytest.fixture
@@ -204,8 +207,28 @@ def test_no_noisy_is_epsilon_greedy(train, spy):
 @pytest.mark.parametrize("noisy_e", [0, 0.6])
 def test_share_of_epsilon_is_kept_beside_the_noise(noisy_e):
     args = rainbow.Args(noisy_e=noisy_e)
-    epsilons = [rainbow.epsilon_at(args, now) for now in (999, 25_000, 50_000, 90_000)]
+    epsilons = [rainbow.epsilon_at(args, now, False) for now in (999, 25_000, 50_000, 90_000)]
     assert epsilons == pytest.approx([1, 0.51 * noisy_e, 0.02 * noisy_e, 0.02 * noisy_e])
+
+
+@pytest.mark.parametrize(
+    "noisy, terminal, expected", [(True, True, 0.2), (True, False, 0.55), (False, True, 0.55)]
+)
+def test_random_actions_are_few_beside_noise_while_episodes_terminate(
+    train, spy, noisy, terminal, expected
+):
+    epsilons = spy(rainbow, "epsilon_at", lambda arguments, result: (arguments[1], result))
+    task = partial(Machine, [[(1, 0)] * 2], **{"length" if terminal else "limit": 5})
+    schedule = dict(total_timesteps=100, learning_starts=20, exploration_fraction=1, end_e=0.1)
+    train(make_env=task, noisy=noisy, **schedule)
+    assert [dict(epsilons)[now] for now in (19, 50, 99)] == pytest.approx([1, expected, 0.109])
+
+
+def test_random_actions_come_back_once_an_episode_runs_out_of_time(train, spy):
+    seen = spy(rainbow, "epsilon_at", lambda arguments, _: arguments[1:])
+    task = {"lengths": [3, 9], "max_episode_steps": 5}  # one terminates, and then one is cut
+    train(task, num_envs=2, total_timesteps=13, learning_starts=13)
+    assert [terminated for _, terminated in seen] == [0, 0, 0, 1, 1, 0, 0, 1]
 
 
 def test_noisy_layer_gives_the_same_for_few_rows_as_for_many():

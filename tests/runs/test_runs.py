@@ -83,7 +83,7 @@ def test_run_folder(script, train):
     for name in ("policy.pt", "checkpoint.pt"):
         assert torch.load(run.folder / name, weights_only=True)["format"] == 5
     expected = {f"losses/{name}" for name in CHARTS[script.ALGORITHM].split()}
-    scales = {"rainbow": "v_min v_max", "ppo_continuous": "reward_scale gamma"}
+    scales = {"rainbow": "", "ppo_continuous": "reward_scale gamma"}
     expected |= {f"charts/{x}" for x in scales.get(script.ALGORITHM, "reward_scale").split()}
     expected |= {"charts/episodic_return", "charts/episodic_length"}
     assert set(charts(run.folder)) == expected | {
