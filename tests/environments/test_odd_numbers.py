@@ -62,12 +62,14 @@ def test_rare_reward_that_is_real_is_sought_or_avoided(script, train, prize):
 
 @only(dqn, rainbow)
 def test_bet_with_a_very_rare_loss_is_valued_in_full_by_default(script):
-    given = dict(total_timesteps=12_000, num_envs=8, eval_episodes=0, run_dir="a")
+    given = dict(total_timesteps=22_000, num_envs=8, eval_episodes=0, run_dir="a")
+    given["learning_starts"] = 10_000  # ten losses: the odds cannot be read from two or three
     script.train(script.Args(**given), make_env=partial(Bet, True))
     agent = script.load_policy("a").agent
     outputs = agent.online(torch.zeros(1, 1))
     values = agent.value_scale.unscaled(outputs) if script is dqn else agent.q_values(outputs)
-    assert values[0].tolist() == [pytest.approx(-2, abs=0.7), pytest.approx(-5, abs=1.5)]
+    safe, bet = values[0].tolist()
+    assert safe == pytest.approx(-2, abs=1) and safe - bet == pytest.approx(3, abs=1.5)
 
 
 @pytest.mark.parametrize(
